@@ -1,0 +1,74 @@
+"""What goes into the engine and what comes out of it: token ids, never text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+
+from shoal.engine.params import SamplingParams
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+
+class Constraint(Protocol):
+    """Limits which tokens may come next: a grammar, or a thinking budget."""
+
+    def fill_masks(self, drafts: Sequence[int], masks: NDArray[np.int32]) -> int:
+        """Clear the bits of forbidden tokens, and return how many leading drafts are allowed.
+
+        `masks` is [1 + len(drafts), ceil(vocab / 32)] and arrives with every bit set. Row i is for
+        the token that follows `drafts[:i]`; token t is bit t % 32 of word t // 32. Rows past the
+        first forbidden draft are ignored. The constraint's own state must not change.
+        """
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        """Take in tokens that are now part of the reply."""
+
+
+class TokenLogprobs(NamedTuple):
+    """The model's own log-probabilities at one position, before penalties and temperature."""
+
+    logprob: float
+    top: tuple[tuple[int, float], ...]  # (token id, log-probability), likeliest first
+
+
+@dataclass
+class Stats:
+    """One request's counts and times so far."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # prompt tokens that needed no prefill
+    prefilled_tokens: int = 0  # prompt tokens done so far, cached ones included
+    completion_tokens: int = 0
+    rounds: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    first_token_s: float = 0.0  # from the start of prefill
+    decode_s: float = 0.0  # from the first token to the latest
+
+
+@dataclass(eq=False)
+class Request:
+    """One prompt to continue."""
+
+    prompt: Sequence[int]
+    params: SamplingParams  # `stop` is the caller's to apply, since it needs text
+    constraint: Constraint | None = None
+    stats: Stats = field(default_factory=Stats)
+
+
+@dataclass(frozen=True)
+class Update:
+    """What one step did for one request. It has no tokens while the prompt is being prefilled."""
+
+    request: Request
+    tokens: Sequence[int] = ()  # a stop token ends the reply and is left out
+    accepted: int = 0  # this many of the leading tokens had been drafted
+    logprobs: Sequence[TokenLogprobs] = ()  # one a token, where the request asked for them
+    finish_reason: FinishReason | None = None  # set on a request's last update
+    error: Exception | None = None  # why, when it finished with "error"

@@ -1,0 +1,94 @@
+"""The settings of a loaded model. Keywords, flags and the reference page all come from here."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from os import PathLike
+from typing import Any
+
+from shoal.errors import ShoalError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MAX_DRAFT_TOKENS = 63
+MAX_CONCURRENT = 64
+
+_BYTE_UNITS = {
+    "": 2**30,
+    "g": 2**30,
+    "gib": 2**30,
+    "gb": 10**9,
+    "m": 2**20,
+    "mib": 2**20,
+    "mb": 10**6,
+}
+
+
+def _setting(default: Any, description: str) -> Any:
+    return field(default=default, metadata={"help": description})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Values are held as the user wrote them; the properties give them as numbers."""
+
+    model: str | PathLike[str] = _setting(
+        DEFAULT_MODEL, "An alias (laguna-xs), a hub name, a folder or a GGUF file."
+    )
+    draft: str | PathLike[str] = _setting(
+        "auto", "auto (the model's own drafter and lookup), none, lookup, or a drafter's name."
+    )
+    device: str = _setting("auto", "auto, cuda or cpu.")
+    context: int | str | None = _setting(
+        None, "Tokens of prompt and reply, such as 32k. Default: the model's, or what fits."
+    )
+    vram: int | str | None = _setting(
+        None, "Cap on the process's GPU memory, such as 23.5GiB. Default: what is free."
+    )
+    draft_tokens: int | str = _setting("auto", "Drafts to verify each round: auto, or a number.")
+    max_concurrent: int = _setting(4, "Requests that are decoded together.")
+
+    def __post_init__(self) -> None:
+        if self.device not in ("auto", "cuda", "cpu"):
+            raise ShoalError(f"--device is {self.device!r}. Use auto, cuda or cpu.")
+        if type(self.max_concurrent) is not int or not 1 <= self.max_concurrent <= MAX_CONCURRENT:
+            raise ShoalError(
+                f"--max-concurrent is {self.max_concurrent!r}. Use 1 to {MAX_CONCURRENT}."
+            )
+        _ = self.context_tokens, self.vram_bytes, self.fixed_drafts
+
+    @property
+    def context_tokens(self) -> int | None:
+        return None if self.context is None else parse_tokens("--context", self.context, least=2)
+
+    @property
+    def vram_bytes(self) -> int | None:
+        """An integer counts bytes; text without a unit counts GiB."""
+        if self.vram is None or (type(self.vram) is int and self.vram > 0):
+            return self.vram
+        match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?([a-z]*)", str(self.vram).strip().lower())
+        if not match or match[2] not in _BYTE_UNITS or not float(match[1]):
+            raise ShoalError(f"--vram is {self.vram!r}. Give a size such as 23.5GiB or 8000MiB.")
+        return int(float(match[1]) * _BYTE_UNITS[match[2]])
+
+    @property
+    def fixed_drafts(self) -> int | None:
+        text = str(self.draft_tokens).strip()
+        if text == "auto":
+            return None
+        if not re.fullmatch(r"\d{1,2}", text) or int(text) > MAX_DRAFT_TOKENS:
+            raise ShoalError(
+                f"--draft-tokens is {text!r}. Use auto, or a number from 0 to {MAX_DRAFT_TOKENS}."
+            )
+        return int(text)
+
+
+def parse_tokens(flag: str, value: int | str, *, least: int = 1) -> int:
+    """A count of tokens, where k stands for 1,024 and m for 1,048,576."""
+    match = re.fullmatch(r"(\d{1,10}) ?([km]?)", re.sub("[,_]", "", str(value)).strip().lower())
+    tokens = int(match[1]) * {"": 1, "k": 2**10, "m": 2**20}[match[2]] if match else -1
+    if tokens < least:
+        raise ShoalError(
+            f"{flag} is {value!r}. Give at least {least} tokens, written like 8192 or 256k."
+        )
+    return tokens
