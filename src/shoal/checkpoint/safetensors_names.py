@@ -1,0 +1,87 @@
+"""Finds each tensor of a spec among transformers' names, splitting and stacking where needed."""
+
+from shoal.checkpoint.shapes import Ledger, Shape, draft_shapes, model_shapes
+from shoal.checkpoint.spec import DraftSpec, ModelSpec
+from shoal.checkpoint.tensors import StoredTensor
+from shoal.errors import ShoalError
+
+PROJECTIONS = ("gate", "up", "down")
+# Where there are two, the first is the published name and the second transformers' own.
+LAYER_NAMES = {
+    "attn_norm": ["input_layernorm.weight"],
+    "attn_q": ["self_attn.q_proj.weight"],
+    "attn_k": ["self_attn.k_proj.weight"],
+    "attn_v": ["self_attn.v_proj.weight"],
+    "attn_output": ["self_attn.o_proj.weight"],
+    "attn_gate": ["self_attn.g_proj.weight"],
+    "attn_q_norm": ["self_attn.q_norm.weight"],
+    "attn_k_norm": ["self_attn.k_norm.weight"],
+    "ffn_norm": ["post_attention_layernorm.weight"],
+    "ffn_gate_inp": ["mlp.gate.weight"],
+    "exp_probs_b": ["mlp.experts.e_score_correction_bias", "mlp.gate.e_score_correction_bias"],
+    **{f"ffn_{part}": [f"mlp.{part}_proj.weight"] for part in PROJECTIONS},
+    **{
+        f"ffn_{part}_shexp": [f"mlp.shared_expert{s}.{part}_proj.weight" for s in ("", "s")]
+        for part in PROJECTIONS
+    },
+}
+MODEL_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+# Rope tables that old exports kept, and scales for an FP8 cache.
+NOT_WEIGHTS = (".rotary_emb.inv_freq", ".self_attn.k_scale", ".self_attn.v_scale")
+
+
+def model_tensors(ledger: Ledger, spec: ModelSpec, *, tied: bool) -> dict[str, StoredTensor]:
+    tensors = {}
+    for name, shape in model_shapes(spec, tied=tied and "lm_head.weight" not in ledger).items():
+        if name in MODEL_NAMES:
+            tensors[name] = ledger.claim(shape, f"{MODEL_NAMES[name]}.weight")
+        else:
+            tensors[name] = layer_tensor(ledger, spec, "model.", name, shape)
+    ledger.close(lambda name: name.endswith(NOT_WEIGHTS))
+    return tensors
+
+
+def draft_tensors(ledger: Ledger, spec: DraftSpec) -> dict[str, StoredTensor]:
+    tensors = {}
+    for name, shape in draft_shapes(spec).items():
+        if name.startswith("blk."):
+            tensors[name] = layer_tensor(ledger, spec.body, "", name, shape)
+        else:
+            stored = name.replace("aux_norm", "aux_hidden_norms").replace("output_norm", "norm")
+            tensors[name] = ledger.claim(shape, f"{stored}.weight")
+    ledger.close(lambda name: name.endswith(NOT_WEIGHTS))
+    return tensors
+
+
+def layer_tensor(
+    ledger: Ledger, spec: ModelSpec, root: str, name: str, shape: Shape
+) -> StoredTensor:
+    _, number, part = name.split(".")
+    layer = f"{root}layers.{number}."
+    if part.endswith("_exps"):
+        return experts(ledger, f"{layer}mlp.experts.", part.split("_")[1], shape)
+    fused = f"{layer}self_attn.qkv_proj.weight"
+    if part in ("attn_q", "attn_k", "attn_v") and fused in ledger:
+        queries = spec.layers[int(number)].heads * spec.head_dim
+        keys = spec.kv_heads * spec.head_dim
+        first = {"attn_q": 0, "attn_k": queries, "attn_v": queries + keys}[part]
+        return ledger.claim((queries + 2 * keys, spec.width), fused).select(first, shape[0])
+    return ledger.claim(shape, *(layer + spelling for spelling in LAYER_NAMES[part]))
+
+
+def experts(ledger: Ledger, prefix: str, part: str, shape: Shape) -> StoredTensor:
+    count, rows, columns = shape
+    if f"{prefix}gate_up_proj" not in ledger:
+        each = [ledger.claim(shape[1:], f"{prefix}{n}.{part}_proj.weight") for n in range(count)]
+    elif part == "down":
+        return ledger.claim(shape, f"{prefix}down_proj")
+    else:
+        fused = ledger.claim((count, 2 * rows, columns), f"{prefix}gate_up_proj")
+        each = [fused.select((2 * n + (part == "up")) * rows, rows) for n in range(count)]
+    if len({expert.encoding for expert in each}) > 1:
+        raise ShoalError(
+            f"In {ledger.path}, the tensors {prefix}*.{part}_proj.weight differ in type. "
+            "Convert them to one type."
+        )
+    extents = tuple(extent for expert in each for extent in expert.extents)
+    return StoredTensor(shape, each[0].encoding, extents)
