@@ -1,0 +1,37 @@
+"""Loads the model for a command, and says what was loaded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from shoal.cli.progress import ProgressDisplay
+from shoal.cli.terminal import note
+from shoal.engine.settings import DEFAULT_MODEL, Settings
+
+if TYPE_CHECKING:
+    from shoal.llm import LLM
+
+_LAGUNA_XS_NEEDS_BYTES = 22 * 2**30
+
+
+@contextmanager
+def loaded(settings: Settings, display: ProgressDisplay | None = None) -> Iterator[LLM]:
+    from shoal.llm import LLM
+
+    with display or ProgressDisplay() as progress, LLM(**vars(settings), progress=progress) as llm:
+        progress.clear()
+        note(llm.engine.summary)
+        if settings.model == DEFAULT_MODEL and _laguna_would_fit(settings):
+            note("This is the small default model. Your GPU has room for -m laguna-xs (20 GB).")
+        yield llm
+
+
+def _laguna_would_fit(settings: Settings) -> bool:
+    from shoal.engine.device import total_gpu_bytes
+
+    if settings.device == "cpu":
+        return False
+    total = total_gpu_bytes() or 0
+    return min(total, settings.vram_bytes or total) >= _LAGUNA_XS_NEEDS_BYTES
