@@ -1,0 +1,30 @@
+VENV ?= .venv
+PROMPT ?= In two sentences, what is a shoal of fish?
+ARGS ?=
+
+# Through the environment and unexpanded, so that quotes and dollar signs in a prompt survive.
+unexport PROMPT
+run: export SHOAL_PROMPT := $(value PROMPT)
+
+.PHONY: run test lint install
+
+run: install
+	@"$(VENV)/bin/shoal" run $(ARGS) -- "$$SHOAL_PROMPT" </dev/null
+
+test: lint
+	OMP_NUM_THREADS=1 "$(VENV)/bin/python" -m pytest -n 2 $(ARGS)
+
+lint: $(VENV)/.ready-to-test
+	"$(VENV)/bin/ruff" check .
+	"$(VENV)/bin/ruff" format --check .
+	"$(VENV)/bin/mypy" src
+
+install: $(VENV)/.ready-to-run
+
+$(VENV)/.ready-to-run: pyproject.toml scripts/setup.sh
+	@sh scripts/setup.sh "$(VENV)" >&2
+	@touch "$@"
+
+$(VENV)/.ready-to-test: pyproject.toml scripts/setup.sh
+	@sh scripts/setup.sh "$(VENV)" test >&2
+	@touch "$@" "$(VENV)/.ready-to-run"

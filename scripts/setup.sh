@@ -1,0 +1,58 @@
+#!/bin/sh
+# Installs shoal into a virtual environment: scripts/setup.sh VENV [test]
+set -eu
+venv=$1
+extra=${2:-}
+
+fail() {
+    echo "Error: $*" >&2
+    exit 1
+}
+
+new_enough() {
+    "$1" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
+}
+
+find_python() {
+    for name in ${PYTHON:-python3 python3.13 python3.12 python3.11 python}; do
+        if new_enough "$name"; then
+            echo "$name"
+            return
+        fi
+    done
+    found=$("${PYTHON:-python3}" --version 2>&1) || found="no ${PYTHON:-python3}"
+    fail "shoal needs Python 3.11 or newer, and found $found." \
+        "Install one (sudo apt install python3 python3-venv python3-dev on Debian 12 or" \
+        "Ubuntu 24.04), or name it: make PYTHON=/path/to/python3.12"
+}
+
+install() {
+    "$venv/bin/python" -m pip install --disable-pip-version-check "$@" ||
+        fail "pip could not install $*. Its reason is above; check the network and the free" \
+            "disk space (PyTorch for a GPU takes 7 GB), then run make again."
+}
+
+installed() {
+    "$venv/bin/python" -c "import importlib.metadata as m; m.version('$1')" 2>/dev/null
+}
+
+if ! "$venv/bin/python" -c 'import pip' 2>/dev/null; then
+    python=$(find_python)
+    "$python" -c 'import ensurepip, venv' 2>/dev/null ||
+        fail "$python has no venv module. Install it (on Debian or Ubuntu: sudo apt install" \
+            "python3-venv), then run make again."
+    "$python" -m venv "$venv"
+fi
+new_enough "$venv/bin/python" ||
+    fail "$venv holds a Python older than 3.11. Delete it, then run make again."
+
+if nvidia-smi -L 2>/dev/null | grep -q '^GPU'; then
+    install 'torch==2.11.*' 'triton==3.6.*' # the pair that the kernels were tuned on
+else
+    install 'torch==2.13.0'
+    # Kernel tests run in Triton's interpreter. A CUDA build of PyTorch has pinned its own.
+    if [ "$extra" = test ] && [ "$(uname)" = Linux ] && ! installed triton; then
+        install 'triton==3.6.0'
+    fi
+fi
+install --editable ".${extra:+[$extra]}"
