@@ -11,7 +11,7 @@ CONFIG = "config.json"
 
 
 def choose_weights(files: Collection[str], *, drafter: bool, place: str, joiner: str) -> str:
-    """A safetensors file or index, or the first part of a GGUF. `place + joiner + file` names it."""
+    """A safetensors file or index, or a GGUF's first part. `place + joiner + file` names it."""
     standard = [name for name in (WEIGHTS, INDEX) if name in files]
     if standard and CONFIG in files:
         return standard[0]
