@@ -40,7 +40,7 @@ class LLM:
         **settings: Any,
     ) -> None:
         self.settings = Settings(model, **settings)
-        self.checkpoint = open_model(model)
+        self.checkpoint = open_model(model, progress)
         self.tokenizer = Tokenizer(self.checkpoint.text)
         self.template = ChatTemplate(self.tokenizer, self.checkpoint.spec.architecture)
 

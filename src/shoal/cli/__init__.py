@@ -10,7 +10,9 @@ from typing import Annotated
 
 import typer
 
+from shoal.cli.launch import launch
 from shoal.cli.run import run
+from shoal.cli.serve import serve
 from shoal.cli.terminal import show_error
 from shoal.errors import ShoalError
 
@@ -21,6 +23,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(run)
+app.command()(serve)
+app.command()(launch)
 
 
 def _show_version(asked: bool) -> None:

@@ -23,15 +23,18 @@ def loaded(settings: Settings, display: ProgressDisplay | None = None) -> Iterat
     with display or ProgressDisplay() as progress, LLM(**vars(settings), progress=progress) as llm:
         progress.clear()
         note(llm.engine.summary)
-        if settings.model == DEFAULT_MODEL and _laguna_would_fit(settings):
-            note("This is the small default model. Your GPU has room for -m laguna-xs (20 GB).")
+        if hint := laguna_hint(settings):
+            note(hint)
         yield llm
 
 
-def _laguna_would_fit(settings: Settings) -> bool:
+def laguna_hint(settings: Settings) -> str:
+    """Empty unless the small default model is about to run on a GPU that could hold Laguna."""
     from shoal.engine.device import total_gpu_bytes
 
-    if settings.device == "cpu":
-        return False
+    if settings.model != DEFAULT_MODEL or settings.device == "cpu":
+        return ""
     total = total_gpu_bytes() or 0
-    return min(total, settings.vram_bytes or total) >= _LAGUNA_XS_NEEDS_BYTES
+    if min(total, settings.vram_bytes or total) < _LAGUNA_XS_NEEDS_BYTES:
+        return ""
+    return "This is the small default model. Your GPU has room for -m laguna-xs (a 20 GB download)."

@@ -69,13 +69,16 @@ def _unicode_encoding(data: bytes) -> str:
 
 def _decode_unicode(data: bytes, encoding: str) -> str:
     # The incremental decoder forgives a last character that `head -c` has cut in two.
-    text = codecs.getincrementaldecoder(encoding)(errors="replace").decode(data)
+    decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
+    text = decoder.decode(data)
+    if text.isascii() and len(decoder.getstate()[0]) == 1:
+        text += decoder.decode(b"", final=True)  # likelier a Windows accent than half a character
     damaged = text.count("\ufffd") - data.count("\ufffd".encode())
-    if damaged <= 0:
+    if damaged <= 0 or (encoding != "utf-8" and 100 * damaged < len(text)):
         return text
     if encoding != "utf-8" or b"\0" in data:
         raise _not_text()
-    if len(re.findall(r"[^\0-\x7f\ufffd]", text)) >= damaged:
+    if len(re.findall(r"[^\0-\x7f\ufffd]", text)) > 2 * damaged:
         note("Some bytes of the piped input are not UTF-8, and were replaced.")
         return text
     # Western text has an accent here and there; other scripts fill whole words with high bytes.

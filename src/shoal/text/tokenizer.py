@@ -48,10 +48,12 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text` alone. Control tokens in it count, unless they were escaped."""
-        backend = self._unescaping_backend if self._mark in text else self._backend
-        # Only the batch calls release the GIL.
-        (encoding,) = backend.encode_batch_fast([_well_formed(text)], add_special_tokens=False)
-        return list(encoding.ids)
+        if self._mark not in text:
+            return _encode(self._backend, text)
+        backend = self._unescaping_backend
+        # It numbers the added tokens afresh where they are not in the model's vocabulary.
+        ids = {backend.token_to_id(token.content): id_ for id_, token in self._added.items()}
+        return [ids.get(token, token) for token in _encode(backend, text)]
 
     def encode_prompt(self, text: str) -> list[int]:
         """The ids of a whole prompt, with one start token where the model wants it."""
@@ -90,9 +92,10 @@ class Tokenizer:
         A mark inside a control token hides it from the search, and is gone before the text is
         split into words, so the characters are encoded just as any others in that place would be.
         """
-        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
-        steps = [tokenizers.normalizers.Replace(self._mark, ""), backend.normalizer]
+        backend = tokenizers.Tokenizer(self._backend.model)  # shared: a copy would hold the GIL
+        steps = [tokenizers.normalizers.Replace(self._mark, ""), self._backend.normalizer]
         backend.normalizer = tokenizers.normalizers.Sequence([s for s in steps if s is not None])
+        backend.pre_tokenizer = self._backend.pre_tokenizer
         backend.add_tokens(
             [
                 tokenizers.AddedToken(
@@ -101,13 +104,19 @@ class Tokenizer:
                     lstrip=token.lstrip,
                     rstrip=token.rstrip,
                     special=token.special,
-                    normalized=False,  # or it would be looked for once the marks were gone
+                    # A normalised token is looked for once the marks are gone.
+                    normalized=token.normalized and id_ not in self._controls,
                 )
                 for id_, token in self._added.items()
-                if token.normalized and id_ in self._controls
             ]
         )
         return backend
+
+
+def _encode(backend: tokenizers.Tokenizer, text: str) -> list[int]:
+    # Only the batch calls release the GIL.
+    (encoding,) = backend.encode_batch_fast([_well_formed(text)], add_special_tokens=False)
+    return list(encoding.ids)
 
 
 def _first_characters(words: Iterable[str]) -> re.Pattern[str]:

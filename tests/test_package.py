@@ -1,0 +1,133 @@
+import dataclasses
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import typer
+from hatchling.builders.wheel import WheelBuilder
+
+from shoal.cli import app
+from shoal.engine.params import SamplingParams
+from shoal.engine.settings import Settings
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def flag(name):
+    return "--" + name.replace("_", "-")
+
+
+def table(page, heading):
+    """The cells of the table under a heading, by the name in its first column."""
+    section = (ROOT / "docs" / page).read_text("utf-8").split(f"## {heading}\n")[1].split("\n#")[0]
+    rows = [line.strip("| ").split(" | ") for line in section.splitlines() if line[:3] == "| `"]
+    return {row[0].strip("`"): row[1:] for row in rows}
+
+
+def test_help_and_the_public_names_import_neither_torch_nor_triton():
+    code = (
+        "from shoal import LLM, SamplingParams, ShoalError; "
+        "from shoal.cli import main; main(['--help'])"
+    )
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-c", code], capture_output=True, text=True, check=True
+    )
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "shoal.llm" in imported
+    assert not imported & {"torch", "triton"}
+    assert "Answer a prompt" in result.stdout
+
+
+def test_the_wheel_holds_every_source_and_data_file_and_the_licence(tmp_path):
+    (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
+    packed = set(zipfile.ZipFile(wheel).namelist())
+    files = (ROOT / "src" / "shoal").rglob("*")
+    expected = {
+        path.relative_to(ROOT / "src").as_posix()
+        for path in files
+        if path.is_file() and "__pycache__" not in path.parts and path.name[0] != "."
+    }
+    assert {"shoal/text/laguna.jinja", "shoal/py.typed"} <= expected <= packed
+    assert any(name.endswith("licenses/LICENSE") for name in packed)
+
+
+def test_the_settings_page_gives_every_setting_with_its_flag_and_default():
+    rows = table("settings.md", "Model settings")
+    assert list(rows) == [field.name for field in dataclasses.fields(Settings)]
+    for field in dataclasses.fields(Settings):
+        flags, default, _ = rows[field.name]
+        assert f"`{flag(field.name)}`" in flags
+        assert field.default is None or default == f"`{field.default}`"
+
+
+def test_the_settings_page_gives_every_sampling_parameter():
+    names = [field.name for field in dataclasses.fields(SamplingParams)]
+    assert list(table("settings.md", "Sampling parameters")) == names
+
+
+def test_every_flag_of_run_is_documented():
+    flags = {
+        flag(field.name)
+        for kind in (Settings, SamplingParams)
+        for field in dataclasses.fields(kind)
+    }
+    flags |= set(re.findall(r"--[a-z-]+", " ".join(table("running.md", "Flags of `shoal run`"))))
+    options = typer.main.get_command(app).commands["run"].params
+    names = {name for option in options for name in option.opts + option.secondary_opts}
+    assert {name for name in names if name.startswith("--")} == flags
+
+
+@pytest.fixture
+def set_up(tmp_path):
+    """Runs the set-up script on a machine whose programs are the given shell scripts."""
+
+    def run(**programs):
+        for name in ("grep", "uname"):
+            (tmp_path / name).symlink_to(shutil.which(name))
+        for name, body in programs.items():
+            path = tmp_path / {"venv": "venv/bin/python", "smi": "nvidia-smi"}.get(name, name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(f"#!/bin/sh\n{body}\n")
+            path.chmod(0o755)
+        command = ["/bin/sh", ROOT / "scripts/setup.sh", tmp_path / "venv", "test"]
+        return subprocess.run(
+            command, env={"PATH": os.fspath(tmp_path)}, capture_output=True, text=True
+        )
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("programs", "complaint"),
+    [
+        ({}, "found no python3"),
+        ({"python3": '[ "$1" = --version ] && echo Python 3.9.2'}, "found Python 3.9.2"),
+        ({"python3": 'case "$2" in *ensurepip*) exit 1; esac'}, "has no venv module"),
+    ],
+)
+def test_set_up_names_what_python_lacks_and_the_remedy(set_up, programs, complaint):
+    result = set_up(**programs)
+    assert result.returncode == 1
+    assert complaint in result.stderr
+    assert "apt install" in result.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
+@pytest.mark.parametrize(
+    ("smi", "torch_brings_triton", "expected"),
+    [
+        ("echo GPU 0: RTX 3090", True, ["torch==2.11.*", "triton==3.6.*"]),
+        ("echo No devices were found; exit 6", False, ["torch==2.13.0", "triton==3.6.0"]),
+        ("exit 127", True, ["torch==2.13.0"]),
+    ],
+)
+def test_set_up_picks_torch_and_triton_for_the_machine(set_up, smi, torch_brings_triton, expected):
+    python = f'case "$2" in pip) echo "$@";; *triton*) exit {int(not torch_brings_triton)};; esac'
+    result = set_up(venv=python, smi=smi)
+    assert re.findall(r"\S+==\S+", result.stdout) == expected
+    assert result.stdout.endswith("--editable .[test]\n")
