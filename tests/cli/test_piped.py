@@ -21,6 +21,10 @@ def test_a_character_cut_in_two_at_the_end_is_dropped():
     assert decode_text("ab🦀".encode()[:-1]) == "ab"
 
 
+def test_a_log_loses_its_colour_codes_and_a_stray_zero_byte():
+    assert decode_text(b"\x1b[1;31mFAILED\x1b[0m a[0]\0 m\n") == "FAILED a[0] m\n"
+
+
 def test_a_stray_byte_does_not_spoil_a_utf_8_file(capsys):
     assert decode_text(b"\xff" + TEXT.encode()) == "\ufffd" + TEXT
     assert "replaced" in capsys.readouterr().err

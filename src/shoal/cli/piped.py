@@ -13,6 +13,7 @@ from shoal.errors import ShoalError
 
 MAX_PIPED_BYTES = 16 * 2**20
 _PATIENCE_S = 2
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[mK]")
 
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 _BYTE_ORDER_MARKS = {
@@ -51,9 +52,10 @@ def decode_text(data: bytes, encoding: str | None = None) -> str:
             raise ShoalError(
                 f"The piped input cannot be read as {encoding} ({error}). Check --encoding."
             ) from None
-    if "\0" in text:
+    if text.count("\0") > max(1, len(text) // 100):  # a log may have a stray one
         raise _not_text()
-    return re.sub(r"\r+\n|\r", "\n", text.lstrip("\ufeff"))
+    text = _COLOUR_CODE.sub("", text.lstrip("\ufeff").replace("\0", ""))
+    return re.sub(r"\r{1,2}\n|\r", "\n", text)
 
 
 def _unicode_encoding(data: bytes) -> str:
@@ -62,7 +64,7 @@ def _unicode_encoding(data: bytes) -> str:
             return encoding
     # Unmarked UTF-16 shows in its spaces and line ends, whose zero bytes are all on one side.
     even, odd = data[0::2].count(0), data[1::2].count(0)
-    if len(data) % 2 == 0 and max(even, odd) > max(8 * min(even, odd), len(data) // 100):
+    if len(data) % 2 == 0 and max(even, odd) > max(8 * min(even, odd), len(data) // 100, 1):
         return "utf-16-be" if even > odd else "utf-16-le"
     return "utf-8"
 
