@@ -15,9 +15,9 @@ def choose_weights(files: Collection[str], *, drafter: bool, place: str, joiner:
     standard = [name for name in (WEIGHTS, INDEX) if name in files]
     if standard and CONFIG in files:
         return standard[0]
-    sets = {first_part(name) for name in files if name.lower().endswith(".gguf")}
+    sets = {part_names(name)[0] for name in files if is_gguf_name(name)}
     # A model and its drafter often lie side by side.
-    fitting = {name for name in sets if ("dflash" in name.lower()) == drafter} or sets
+    fitting = {name for name in sets if is_drafter_name(name) == drafter} or sets
     if len(fitting) == 1:
         return fitting.pop()
     if fitting:
@@ -42,5 +42,9 @@ def choose_weights(files: Collection[str], *, drafter: bool, place: str, joiner:
     )
 
 
-def first_part(name: str) -> str:
-    return part_names(name)[0]
+def is_gguf_name(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def is_drafter_name(name: str) -> bool:
+    return "dflash" in name.lower()

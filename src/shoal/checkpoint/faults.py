@@ -26,7 +26,7 @@ def listed(names: Iterable[str], most: int = 4) -> str:
 
 
 def damaged(path: Path, cause: str) -> ShoalError:
-    return ShoalError(f"{path} is damaged: {cause}. Delete it and download it again.")
+    return ShoalError(f"{path} is damaged: {cause}. {replacement(path)}")
 
 
 def cut_off(path: Path, needed: int) -> ShoalError:
@@ -34,8 +34,13 @@ def cut_off(path: Path, needed: int) -> ShoalError:
         return damaged(path, "its header claims more than 4 TiB of data")
     return ShoalError(
         f"{path} is cut off: it has {path.stat().st_size:,} bytes and needs at least {needed:,}. "
-        "Delete it and download it again."
+        + replacement(path)
     )
+
+
+def replacement(path: Path) -> str:
+    # Deleting only a link in the hub cache would have it linked to the same bytes again.
+    return f"Delete {path.resolve() if path.is_symlink() else 'it'} and download it again."
 
 
 def refuse_placeholder(path: Path) -> None:

@@ -151,7 +151,7 @@ def draft_layers(keys: Fields, laguna: bool) -> list[LayerSpec]:
     count, head_dim = layer_count(keys), head_size(keys)
     window = keys.integer("attention.sliding_window", 0, low=0)
     if laguna:
-        # Early files lack the window and rope keys or have the target's, so they are not read.
+        # Early files lack the window, and their pattern and rope scaling cannot be trusted.
         rope = plain_rope(head_dim, keys.number("rope.freq_base", low=MIN_THETA))
         window, slides = window or LAGUNA_DRAFT_WINDOW, [True] * count
     else:

@@ -1,4 +1,7 @@
-"""Finds a hub model in the local cache, or else downloads just the files that it needs."""
+"""Finds a hub model in the local cache, or else downloads just the files that it needs.
+
+huggingface_hub is imported late: it is slow to import, and a local path has no use for it.
+"""
 
 import errno
 import re
@@ -8,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from shoal.checkpoint.choice import CONFIG, choose_weights
+from shoal.checkpoint.choice import CONFIG, choose_weights, is_drafter_name, is_gguf_name
 from shoal.checkpoint.faults import listed, shown
 from shoal.checkpoint.gguf_file import part_names
 from shoal.checkpoint.safetensors_file import INDEX, shard_names
@@ -41,7 +44,7 @@ def parse_hub_name(name: str) -> HubName | None:
 
 def fetch(name: HubName, *, drafter: bool, vet: Callable[[Path], object]) -> Path:
     """The local path of the weights. `vet` may refuse a config before they are downloaded."""
-    if name.file and not name.file.lower().endswith(".gguf"):
+    if name.file and not is_gguf_name(name.file):
         raise ShoalError(
             f"{shown(name.file)} is not a GGUF file. For safetensors, name only {name.repo}."
         )
@@ -71,8 +74,10 @@ def find_cached(name: HubName, drafter: bool) -> Path | None:
     except ShoalError:
         return None
     needed = shard_names(folder / INDEX) if weights == INDEX else part_names(weights)
-    if not weights.lower().endswith(".gguf") and not drafter:
-        needed.append(TOKENIZER)
+    if not is_gguf_name(weights):
+        needed += [] if drafter else [TOKENIZER]
+    elif not name.file and is_drafter_name(name.repo + weights if drafter else weights) != drafter:
+        return None  # the repository may hold both a model and its drafter
     return folder / weights if files.issuperset(needed) else None
 
 
@@ -86,7 +91,7 @@ def download(name: HubName, drafter: bool, vet: Callable[[Path], object]) -> Pat
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
     weights = name.file or choose_weights(sizes, drafter=drafter, place=name.repo, joiner=":")
     large = part_names(weights)
-    if not weights.lower().endswith(".gguf"):
+    if not is_gguf_name(weights):
         # Small files come first, so whole weights in the cache mean that the rest is there too.
         vet(download_file(name, CONFIG))
         if not drafter:
@@ -116,8 +121,6 @@ def require(name: HubName, files: list[str], sizes: Mapping[str, int]) -> None:
 def check_space(name: HubName, needed: int) -> None:
     cache = cache_folder().absolute()
     free = shutil.disk_usage(next(p for p in (cache, *cache.parents) if p.exists())).free
-    blobs = snapshot_folder(name).parents[1] / "blobs"
-    needed -= sum(partial.stat().st_size for partial in blobs.glob("*.incomplete"))
     if needed > free:
         raise ShoalError(
             f"{name.repo} needs {needed / 1e9:.1f} GB, but {cache} has {free / 1e9:.1f} GB free. "

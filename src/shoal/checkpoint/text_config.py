@@ -24,7 +24,7 @@ SAMPLING = {
     "top_k": ("top_k", 0.0, 1e9),
     "top_p": ("top_p", 1e-9, 1.0),
     "min_p": ("min_p", 0.0, 1.0),
-    "repetition_penalty": ("penalty_repeat", 1e-3, 100.0),
+    "repetition_penalty": ("penalty_repeat", 0.01, 100.0),
 }
 # GGUF has room for one end token where a config has a list, so the others go by their text.
 END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>")

@@ -1,0 +1,68 @@
+"""Enough of the Hugging Face hub, on the loopback interface, for its real client."""
+
+import hashlib
+import json
+import re
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+LISTING = re.compile(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?")
+FILE = re.compile(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
+
+
+class MockHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.repos = {}  # repo -> revision -> file -> bytes
+        self.failures = {}  # file -> status and error code
+        self.requests = 0
+        self.downloads = []
+
+    def publish(self, repo, files, revision="main"):
+        """`files` is a folder, or a dict from names to bytes."""
+        if not isinstance(files, dict):
+            files = {path.name: path.read_bytes() for path in files.iterdir()}
+        self.repos.setdefault(repo, {})[revision] = files
+        return files
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests += 1
+        path = unquote(urlsplit(self.path).path)
+        match = LISTING.fullmatch(path) or FILE.fullmatch(path)
+        if not match or match[1] not in self.server.repos:
+            return self.fail(401, "RepoNotFound")
+        revisions = self.server.repos[match[1]]
+        commits = {hashlib.sha1(name.encode()).hexdigest(): name for name in revisions}
+        revision = commits.get(match[2], match[2] or "main")
+        if revision not in revisions:
+            return self.fail(404, "RevisionNotFound")
+        files, commit = revisions[revision], hashlib.sha1(revision.encode()).hexdigest()
+        if match.re is LISTING:
+            siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
+            listing = {"id": match[1], "sha": commit, "siblings": siblings}
+            return self.send(200, {}, json.dumps(listing).encode())
+        name = match[3]
+        if name in self.server.failures or name not in files:
+            return self.fail(*self.server.failures.get(name, (404, "EntryNotFound")))
+        if self.command == "GET":
+            self.server.downloads.append(name)
+        etag = hashlib.sha256(files[name]).hexdigest()
+        return self.send(200, {"X-Repo-Commit": commit, "ETag": f'"{etag}"'}, files[name])
+
+    do_HEAD = do_GET
+
+    def fail(self, status, code):
+        self.send(status, {"X-Error-Code": code}, b"")
+
+    def send(self, status, headers, body):
+        self.send_response(status)
+        for key, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(key, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass

@@ -1,0 +1,61 @@
+"""What the checkpoint tests share: small sizes, and ways to change and compare checkpoints."""
+
+import json
+import re
+from contextlib import contextmanager
+
+import gguf
+import numpy as np
+import pytest
+
+from shoal.errors import ShoalError
+from tests.builders.ggufs import write_gguf
+
+SMALL_LAGUNA = {"width": 32, "head_dim": 16, "dense_width": 96, "expert_width": 64}
+SMALL_LLAMA = {"width": 32, "head_dim": 16, "mlp_width": 96}
+SMALL_DRAFTER = {"head_dim": 16, "mlp_width": 96}
+
+
+def stored_bytes(tensor):
+    data = bytearray(tensor.nbytes)
+    tensor.read_into(memoryview(data))
+    return np.frombuffer(data, np.uint8).reshape(*tensor.shape[:-1], -1)
+
+
+def decoded(tensor):
+    return gguf.dequantize(stored_bytes(tensor), gguf.GGMLQuantizationType(tensor.encoding.number))
+
+
+def assert_holds(checkpoint, arrays):
+    assert checkpoint.tensors.keys() == arrays.keys()
+    for name, tensor in checkpoint.tensors.items():
+        assert np.array_equal(decoded(tensor), arrays[name]), name
+
+
+def update_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
+
+
+def gguf_with(source, changes, **options):
+    """Convert a folder with some metadata changed; None removes a key."""
+
+    def edit(metadata, arrays):
+        metadata.update(changes)
+        for key in [key for key, value in changes.items() if value is None]:
+            del metadata[key]
+
+    return write_gguf(source.parent / "changed.gguf", source, edit=edit, **options)
+
+
+@contextmanager
+def refusal(*phrases):
+    """Expect one short, printable line that has every phrase."""
+    with pytest.raises(ShoalError) as caught:
+        yield
+    message = str(caught.value)
+    # Temporary paths hold the test's name, which could pass for one of the phrases.
+    words = re.sub(r"\S*/test_[^/\s]*", "", message)
+    for phrase in phrases:
+        assert phrase in words
+    assert message.isprintable()
+    assert len(words) < 350
