@@ -75,6 +75,12 @@ def test_lucebox_other_names_work_and_its_extra_heads_are_skipped(drafter, targe
     assert "extra draft heads" in caplog.text
 
 
+def test_a_lucebox_file_may_omit_the_keys_that_its_loader_ignores(drafter, target):
+    keys = ("dflash-draft.context_length", "dflash-draft.attention.layer_norm_rms_epsilon")
+    path = gguf_with(drafter, dict.fromkeys(keys), dialect="lucebox")
+    assert open_drafter(path, target).spec == open_drafter(drafter, target).spec
+
+
 def test_taps_are_never_guessed(drafter, target):
     path = gguf_with(drafter, {"dflash-draft.dflash.target_layer_ids": None}, dialect="lucebox")
     with refusal("target_layer_ids is missing"):

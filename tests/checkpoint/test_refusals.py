@@ -217,6 +217,7 @@ def test_shard_names_that_leave_the_folder(llama, laguna, shard):
         ("gating", "per-element"),
         ("gating_types", ["per_element"] * 5),
         ("norm_topk_prob", False),
+        ("moe_router_use_sigmoid", False),
         ("shared_expert_intermediate_size", 128),
         ("attention_bias", True),
         ("mlp_bias", True),
@@ -233,6 +234,8 @@ def test_config_switches_that_change_the_maths(laguna, key, value):
     ("family", "key", "value"),
     [
         ("laguna", "expert_gating_func", 1),
+        ("laguna", "attention.sink_enabled", True),
+        ("laguna", "rope.swa.scaling.factor", 2.0),
         ("laguna", "attention.value_length", 8),
         ("laguna", "attention.head_count_kv", [2, 2, 1, 2, 2]),
         ("llama", "expert_count", 8),

@@ -36,6 +36,8 @@ def model_spec(file: GgufFile) -> ModelSpec:
 def laguna_spec(file: GgufFile, keys: Fields) -> ModelSpec:
     keys.allow_only("expert_gating_func", SIGMOID)
     keys.allow_only("expert_weights_norm", True)
+    keys.allow_only("attention.sink_enabled", False)
+    keys.allow_only("rope.swa.scaling.factor", 1)
     count, head_dim = layer_count(keys), head_size(keys)
     heads = keys.per_layer("attention.head_count", count)
     gate_rows = {
@@ -118,6 +120,9 @@ def draft_spec(file: GgufFile, target: ModelSpec) -> DraftSpec:
         raise consistency.not_a_drafter(path, architecture)
     keys = file.metadata.under(f"{architecture}.")
     if architecture in LUCEBOX:
+        # Its loader reads neither of these keys, so its files need not have them.
+        assumed = {"context_length": target.max_context, "attention.layer_norm_rms_epsilon": 1e-6}
+        keys = replace(keys, values={**assumed, **keys.values})
         own = keys.under("dflash.")
         laguna = any("attn_gate" in name or "aux_hidden_norm" in name for name in file.names)
         taps = own.integers("target_layer_ids")

@@ -43,6 +43,7 @@ def is_drafter(config: Fields) -> bool:
 def laguna_spec(config: Fields) -> ModelSpec:
     refuse_other_maths(config)
     config.allow_only("norm_topk_prob", True)
+    config.allow_only("moe_router_use_sigmoid", True)
     config.allow_only("decoder_sparse_step", 1)
     count, head_dim = layer_count(config), head_size(config)
     kinds = config.layer_kinds("layer_types", (FULL, SLIDING), [FULL] * count)

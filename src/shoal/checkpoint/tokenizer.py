@@ -42,11 +42,6 @@ def tokenizer_from_gguf(keys: Fields) -> Tokenizer:
     if len(kinds) != len(tokens):
         raise keys.invalid("token_type", f"one entry for each of {len(tokens):,} tokens")
     merges = [merge.partition(" ")[::2] for merge in keys.texts("merges")]
-    added = [
-        AddedToken(token, special=kind != USER_DEFINED, normalized=False)
-        for token, kind in zip(tokens, kinds, strict=True)
-        if kind in (UNKNOWN, CONTROL, USER_DEFINED)
-    ]
     vocab = {token: index for index, token in enumerate(tokens)}
     with blamed_on(keys.path):
         tokenizer = Tokenizer(models.BPE(vocab, merges, ignore_merges=pre.startswith("llama")))
@@ -54,6 +49,11 @@ def tokenizer_from_gguf(keys: Fields) -> Tokenizer:
         tokenizer.decoder = decoders.ByteLevel()
         if pre == "qwen2":
             tokenizer.normalizer = normalizers.NFC()
+        added = [
+            AddedToken(token, special=kind != USER_DEFINED, normalized=False)
+            for token, kind in zip(tokens, kinds, strict=True)
+            if kind in (UNKNOWN, CONTROL, USER_DEFINED)
+        ]
         tokenizer.add_tokens(added)
     return tokenizer
 
