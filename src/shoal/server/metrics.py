@@ -1,0 +1,64 @@
+"""What the server tells its operator: Prometheus metrics, and a log line for each request."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from shoal.engine.request import Stats
+from shoal.server.errors import log
+
+if TYPE_CHECKING:
+    from shoal.engine.engine import Engine
+
+_TOTALS = {
+    "prompt_tokens": ("prompt_tokens", "Prompt tokens, cached ones included."),
+    "cached_tokens": ("cached_tokens", "Prompt tokens that needed no prefill."),
+    "completion_tokens": ("completion_tokens", "Tokens generated."),
+    "rounds": ("rounds", "Decode rounds, counted once for each request in them."),
+    "drafted": ("drafted_tokens", "Drafts verified."),
+    "accepted": ("accepted_tokens", "Drafts accepted."),
+    "decode_s": ("decode_seconds", "Time from first token to last."),
+}
+_FIRST_TOKEN_BUCKETS_S = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
+
+
+class Metrics:
+    def __init__(self, engine: Engine, active: Callable[[], int]) -> None:
+        self.registry = registry = CollectorRegistry()
+        self._totals = {
+            field: Counter(f"shoal_{name}", meaning, registry=registry)
+            for field, (name, meaning) in _TOTALS.items()
+        }
+        self._requests = Counter(
+            "shoal_requests", "Requests ended.", ["finish_reason"], registry=registry
+        )
+        self._first_token = Histogram(
+            "shoal_first_token_seconds",
+            "Time from the start of prefill to the first token.",
+            buckets=_FIRST_TOKEN_BUCKETS_S,
+            registry=registry,
+        )
+        for name, meaning, read in (
+            ("requests_active", "Requests running or waiting.", active),
+            ("pages_in_use", "KV pages in use.", lambda: engine.pages_in_use),
+            ("pages", "KV pages in all.", lambda: engine.pages_total),
+            ("memory_bytes", "Memory held by the engine.", lambda: sum(engine.memory().values())),
+        ):
+            Gauge(f"shoal_{name}", meaning, registry=registry).set_function(read)
+
+    def record(self, stats: Stats, finish_reason: str) -> None:
+        self._requests.labels(finish_reason).inc()
+        for field, counter in self._totals.items():
+            counter.inc(getattr(stats, field))
+        line = f"{stats.prompt_tokens:,} tokens in ({stats.cached_tokens:,} cached)"
+        line += f", {stats.completion_tokens:,} out"
+        if stats.completion_tokens:
+            self._first_token.observe(stats.first_token_s)
+            line += f", first after {stats.first_token_s:.2f} s"
+        if stats.decode_s:
+            line += f", {(stats.completion_tokens - 1) / stats.decode_s:.0f} a second"
+            line += f", {1 + stats.accepted / stats.rounds:.1f} a round"
+        log.info("%s: %s", finish_reason, line)

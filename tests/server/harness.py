@@ -1,0 +1,124 @@
+"""A real server on a thread of the test's process, with a view of what reaches its engine."""
+
+import json
+import threading
+import time
+from contextlib import contextmanager
+from functools import cached_property
+
+import httpx
+
+from shoal import LLM
+from shoal.server.app import Server, bind
+from shoal.server.service import Service
+from tests.builders.scripted import token_id
+
+PATIENCE_S = 60  # only ever spent by a test that is failing
+
+
+class ScriptDrafts:
+    """Drafts the script's next seven tokens, so that every test runs with speculation on."""
+
+    uses_drafter, wanted = False, 0
+
+    def __init__(self, script):
+        self._script = script
+
+    def propose(self, tokens, block, verified, accepted):
+        start = self._script.index(tokens[-1]) + 1 if tokens[-1] in self._script else 0
+        return (self._script * 4)[start : start + 7]
+
+
+class Running:
+    def __init__(self, llm, service, script, port, api_key):
+        self.llm, self.service, self.port = llm, service, port
+        self.url = f"http://127.0.0.1:{port}"
+        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_S, trust_env=False)
+        self.requests = []
+        self.steps = 0
+        self._options = {"api_key": api_key or "any", "max_retries": 0, "timeout": PATIENCE_S}
+        self._drafts = ScriptDrafts(self.ids(script))
+        self._stop_at = None
+        self._submit, self._step = llm.engine.submit, llm.engine.step
+        llm.engine.submit, llm.engine.step = self._record, self._gated_step
+
+    @cached_property
+    def openai(self):
+        import openai
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", **self._options)
+
+    @cached_property
+    def anthropic(self):
+        import anthropic
+
+        return anthropic.Anthropic(base_url=self.url, **self._options)
+
+    @property
+    def last_prompt(self):
+        return self.llm.tokenizer.decode(self.requests[-1].prompt)
+
+    def ids(self, items):
+        return [token_id(self.llm.tokenizer.config.tokenizer, item) for item in items]
+
+    def post(self, path, **body):
+        return self.http.post(path, json=body)
+
+    def stream(self, path, **body):
+        return self.http.stream("POST", path, json=body | {"stream": True})
+
+    @contextmanager
+    def paused(self, after=0):
+        """The engine takes `after` more steps, and then none until the block ends."""
+        self._stop_at = self.steps + after
+        try:
+            yield
+        finally:
+            self._stop_at = None
+
+    def wait_until_idle(self):
+        wait_until(lambda: not self.llm.engine.busy and not self.service.worker.requests)
+
+    def _record(self, request):
+        request.proposer = self._drafts
+        self.requests.append(request)
+        self._submit(request)
+
+    def _gated_step(self):
+        if self.steps == self._stop_at:
+            time.sleep(0.005)
+            return []
+        updates = self._step()
+        self.steps += 1
+        return updates
+
+
+@contextmanager
+def serving(folder, script, *, api_key=None):
+    with LLM(folder, device="cpu") as llm, bind("127.0.0.1", 0) as listener:
+        service = Service(llm, thinking_budget=32768)
+        running = Running(llm, service, script, listener.getsockname()[1], api_key)
+        server = Server(service, api_key=api_key)
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        wait_until(lambda: server.started)
+        try:
+            yield running
+        finally:
+            running.http.close()
+            server.should_exit = True
+            thread.join(PATIENCE_S)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+
+
+def frames(response):
+    """The JSON of each server-sent event."""
+    for line in response.iter_lines():
+        if line.startswith("data: {"):
+            yield json.loads(line.removeprefix("data: "))
