@@ -140,6 +140,21 @@ def test_claude_codes_turns_each_extend_the_one_before(talker):
     assert prompts[2].startswith(prompts[1])
 
 
+def test_a_deferred_tool_is_shown_where_it_is_found_and_not_at_the_top(ask, talker):
+    search = {"name": "search", "input_schema": {"type": "object"}}
+    ask(talker, tools=[search])
+    before = talker.last_prompt.removesuffix("</think>")
+
+    vote = {"name": "vote", "input_schema": VERDICT, "defer_loading": True}
+    found = [{"type": "tool_reference", "tool_name": "vote"}]
+    call = {"type": "tool_use", "id": "1", "name": "search", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": found}
+    history = [*HI, {"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    ask(talker, history, tools=[search, vote])
+    assert talker.last_prompt.startswith(before)
+    assert json.dumps(VERDICT) in talker.last_prompt.partition("<tool_response>")[2]
+
+
 def test_an_overflow_has_the_wording_that_claude_code_compacts_on(ask, talker):
     with pytest.raises(
         anthropic.BadRequestError, match=r"too long: \d+ tokens > 2047 max"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -40,6 +40,7 @@ class Job:
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
     thinking_budget: int | None = None
     tools: Sequence[Tool] = ()
+    unlisted: Collection[str] = ()  # tools that the conversation itself introduces
     tool_choice: ToolChoice = "auto"
     only_tool: str | None = None  # the one that must be called
     parallel_calls: bool = True

@@ -3,137 +3,25 @@
 from __future__ import annotations
 
 import json
-from collections.abc import AsyncIterator, Iterator
-from typing import Any, Literal
+from collections.abc import AsyncIterator
+from typing import Any
 
 from fastapi import APIRouter, Response
-from pydantic import BaseModel, Field, NonNegativeInt
 
 from shoal.server.answer import Event, Part
 from shoal.server.errors import ApiError
-from shoal.server.job import (
-    Block,
-    Content,
-    ConversationBody,
-    Job,
-    Tool,
-    ToolChoice,
-    Turn,
-    text_of,
-    tool_call,
-)
+from shoal.server.messages_body import MessagesBody
 from shoal.server.service import Run, Served
-from shoal.server.wire import EventStream, Json, encode, event
+from shoal.server.wire import EventStream, Json, event
 
 router = APIRouter()
 
-# Claude Code's first system block. It changes between conversations, and would spoil every prefix.
-_BILLING_HEADER = "x-anthropic-billing-header:"
 _SIGNATURE = "unsigned"  # clients drop thinking whose signature is empty
-_CHOICES: dict[str, ToolChoice] = {"any": "required", "tool": "required", "none": "none"}
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
-
-
-class MessageBlock(Block):
-    thinking: str = ""
-    id: str | None = None
-    name: str = ""
-    input: Any = None
-    tool_use_id: str | None = None
-    content: Content | dict[str, Any] = None
-
-
-class InputMessage(BaseModel):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[MessageBlock]
-
-    def turns(self) -> Iterator[Turn]:
-        blocks = (
-            [MessageBlock(text=self.content)] if isinstance(self.content, str) else self.content
-        )
-        if self.role == "assistant":
-            yield {
-                "role": "assistant",
-                "content": "".join(block.text or "" for block in blocks),
-                "reasoning": "".join(block.thinking for block in blocks),
-                "tool_calls": [
-                    tool_call(b.id, b.name, b.input) for b in blocks if b.type == "tool_use"
-                ],
-            }
-            return
-        results = [block for block in blocks if block.type == "tool_result"]
-        for result in results:
-            content = result.content
-            text = encode(content) if isinstance(content, dict) else text_of(content)
-            yield {"role": "tool", "content": text, "tool_call_id": result.tool_use_id}
-        text = text_of([block for block in blocks if block.type != "tool_result"])
-        if text or (self.role == "user" and not results):
-            yield {"role": self.role, "content": text}
-
-
-class MessagesTool(BaseModel):
-    name: str = Field(min_length=1)
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None  # tools that Anthropic would run have none
-
-
-class MessagesToolChoice(BaseModel):
-    type: Literal["auto", "any", "tool", "none"] = "auto"
-    name: str = ""
-    disable_parallel_tool_use: bool | None = False
-
-
-class Thinking(BaseModel):
-    type: str = "disabled"
-    budget_tokens: NonNegativeInt | None = None
-
-
-class OutputFormat(BaseModel):
-    schema_: dict[str, Any] = Field(alias="schema")
-
-
-class OutputConfig(BaseModel):
-    format: OutputFormat | None = None
-
-
-class MessagesBody(ConversationBody):
-    messages: list[InputMessage] = Field(min_length=1)
-    system: Content = None
-    stop_sequences: list[str] | None = None
-    thinking: Thinking | None = None
-    tools: list[MessagesTool] | None = None
-    tool_choice: MessagesToolChoice | None = None
-    output_config: OutputConfig | None = None
-
-    def job(self) -> Job:
-        system = self.system
-        if system and not isinstance(system, str):
-            system = [b for b in system if not (b.text or "").startswith(_BILLING_HEADER)]
-        turns = [{"role": "system", "content": text_of(system, "\n\n")}] if system else []
-        turns += [turn for message in self.messages for turn in message.turns()]
-        last = turns[-1] if turns else {}
-        thinking, choice = self.thinking or Thinking(), self.tool_choice or MessagesToolChoice()
-        budget, form = thinking.budget_tokens, self.output_config and self.output_config.format
-        return Job(
-            params=self.params(stop=self.stop_sequences or self.stop, logprobs=None),
-            messages=turns,
-            continue_last=last.get("role") == "assistant" and not last["tool_calls"],
-            variables=self.variables(thinking.type != "disabled"),
-            thinking_budget=self.thinking_budget if budget is None else budget,
-            tools=[
-                Tool(name=tool.name, description=tool.description, parameters=tool.input_schema)
-                for tool in self.tools or ()
-                if tool.input_schema is not None
-            ],
-            tool_choice=_CHOICES.get(choice.type, "auto"),
-            only_tool=choice.name if choice.type == "tool" else None,
-            parallel_calls=not choice.disable_parallel_tool_use,
-            schema=form.schema_ if form else None,
-        )
 
 
 @router.post("/v1/messages/count_tokens")

@@ -60,7 +60,7 @@ class Service:
                 return self.tokenizer.encode_prompt(job.prompt), None
             return list(job.prompt), None
         messages = results_in_call_order(job.messages)
-        tools = [tool.for_template() for tool in job.tools]
+        tools = [tool.for_template() for tool in job.tools if tool.name not in job.unlisted]
         prompt = self._template.encode(
             messages, tools, job.variables, continue_last=job.continue_last
         )

@@ -49,6 +49,7 @@ class Turn {
   #answer = element("div", [], { className: "answer" });
   #note = element("p", [], { className: "note", hidden: true });
   #timer = null;
+  #drawMs = 0;
   node = element("article", [this.#fold, this.#answer, this.#note], { ariaBusy: "true" });
 
   async run() {
@@ -60,7 +61,8 @@ class Turn {
     });
     const options = { method: "POST", body, signal: this.controller.signal };
     try {
-      for await (const chunk of chunks(await call("v1/chat/completions", options))) this.#take(chunk);
+      const response = await call("v1/chat/completions", options);
+      for await (const chunk of chunks(response)) this.#take(chunk);
     } catch (error) {
       if (error.name !== "AbortError") this.#say(error.message);
     }
@@ -75,7 +77,8 @@ class Turn {
     this.reasoning.append(delta.reasoning_content ?? "", drafted);
     this.content.append(delta.content ?? "", drafted);
     if (finish_reason === "length") this.#say("The context is full. Start a new chat.");
-    this.#timer ??= setTimeout(() => this.#draw(), DRAW_INTERVAL_MS);
+    // A long reply takes longer to draw, and must leave the browser time for its user.
+    this.#timer ??= setTimeout(() => this.#draw(), Math.max(DRAW_INTERVAL_MS, 4 * this.#drawMs));
   }
 
   #say(text) {
@@ -85,7 +88,7 @@ class Turn {
   #draw() {
     clearTimeout(this.#timer);
     this.#timer = null;
-    const log = $("log");
+    const [log, began] = [$("log"), performance.now()];
     const following = log.scrollHeight - log.scrollTop - log.clientHeight < 60;
     if (!this.#answer.hasChildNodes()) {
       this.#fold.hidden = !this.reasoning.text;
@@ -95,6 +98,7 @@ class Turn {
     this.#answer.replaceChildren(...markdown(this.content));
     if (following) log.scrollTop = log.scrollHeight;
     showGauges();
+    this.#drawMs = performance.now() - began;
   }
 }
 
