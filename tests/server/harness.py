@@ -1,6 +1,7 @@
 """A real server on a thread of the test's process, with a view of what reaches its engine."""
 
 import json
+import math
 import threading
 import time
 from contextlib import contextmanager
@@ -38,7 +39,7 @@ class Running:
         self.steps = 0
         self._options = {"api_key": api_key or "any", "max_retries": 0, "timeout": PATIENCE_S}
         self._drafts = ScriptDrafts(self.ids(script))
-        self._stop_at = None
+        self._stop_at = math.inf
         self._submit, self._step = llm.engine.submit, llm.engine.step
         llm.engine.submit, llm.engine.step = self._record, self._gated_step
 
@@ -70,11 +71,12 @@ class Running:
     @contextmanager
     def paused(self, after=0):
         """The engine takes `after` more steps, and then none until the block ends."""
+        self.wait_until_idle()
         self._stop_at = self.steps + after
         try:
             yield
         finally:
-            self._stop_at = None
+            self._stop_at = math.inf
 
     def wait_until_idle(self):
         wait_until(lambda: not self.llm.engine.busy and not self.service.worker.requests)
@@ -85,7 +87,7 @@ class Running:
         self._submit(request)
 
     def _gated_step(self):
-        if self.steps == self._stop_at:
+        if self.steps >= self._stop_at:
             time.sleep(0.005)
             return []
         updates = self._step()

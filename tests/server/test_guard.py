@@ -103,7 +103,8 @@ def test_a_huge_schema_is_refused_uncompiled(talker):
     assert "the limit is 262,144" in error["message"]
 
 
-def test_a_full_queue_refuses_at_once_and_then_recovers(talker, monkeypatch):
+def test_a_full_queue_refuses_at_once_and_then_recovers(serve, monkeypatch):
+    talker = serve(GREETING)
     monkeypatch.setattr(limits, "MAX_REQUESTS", 1)
     with ExitStack() as streams:
         with talker.paused():

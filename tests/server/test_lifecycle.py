@@ -112,8 +112,8 @@ def test_64_clients_that_hang_up_at_random_leave_nothing_running(rambler, caplog
         replies = [reply for reply in pool.map(client, range(64)) if reply is not None]
     assert 16 < len(replies) < 48
     assert all(reply.startswith(b"HTTP/1.1 200") and b"around" in reply for reply in replies)
+    wait_until(lambda: rambler.http.get("/status").json()["requests"] == [])
     rambler.wait_until_idle()
-    assert rambler.http.get("/status").json()["requests"] == []
     assert metric(rambler, "shoal_requests_active") == 0
     assert [record for record in caplog.records if record.levelname == "ERROR"] == []
 
