@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from shoal.engine.params import SamplingParams
+from shoal.speculation.proposer import Proposer
 
 if TYPE_CHECKING:
     import numpy as np
@@ -60,6 +61,7 @@ class Request:
     params: SamplingParams  # `stop` is the caller's to apply, since it needs text
     constraint: Constraint | None = None
     stats: Stats = field(default_factory=Stats)
+    proposer: Proposer | None = None  # in place of the one that the settings give
 
 
 @dataclass(frozen=True)

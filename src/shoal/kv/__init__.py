@@ -1,0 +1,1 @@
+"""Where keys and values are kept: rings for layers with a window, pages for the rest."""

@@ -1,0 +1,1 @@
+"""The models' maths, and the reading of their weights."""

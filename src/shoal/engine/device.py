@@ -1,0 +1,85 @@
+"""Which device to run on, whether it can be used, and how much memory it has."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shutil
+import sysconfig
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from shoal.errors import ShoalError
+
+_OR_CPU = "or run with --device cpu."
+
+
+def choose_device(asked: str) -> torch.device:
+    if asked == "cpu":
+        return torch.device("cpu")
+    if problem := _why_no_gpu():
+        if asked == "cuda":
+            raise ShoalError(problem)
+        if shutil.which("nvidia-smi"):
+            logging.getLogger("shoal").warning("Running on the CPU. %s", problem)
+        return torch.device("cpu")
+    _require_toolchain()
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def total_gpu_bytes() -> int | None:
+    return None if _why_no_gpu() else int(torch.cuda.get_device_properties(None).total_memory)
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    meminfo = Path("/proc/meminfo")
+    for line in meminfo.read_text().splitlines() if meminfo.exists() else ():
+        if line.startswith("MemAvailable:"):
+            return 1024 * int(line.split()[1])
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _why_no_gpu() -> str | None:
+    if torch.version.cuda is None:
+        return (
+            f"PyTorch {torch.__version__} was built without CUDA. Install a CUDA build, {_OR_CPU}"
+        )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        available = torch.cuda.is_available()
+    if any("driver" in str(w.message) and "too old" in str(w.message) for w in caught):
+        return (
+            f"The NVIDIA driver is too old for CUDA {torch.version.cuda}, which this PyTorch uses. "
+            f"Update the driver, install a PyTorch built for an older CUDA, {_OR_CPU}"
+        )
+    if not available:
+        return f"No NVIDIA GPU was found. Check that nvidia-smi lists one, {_OR_CPU}"
+    major, minor = torch.cuda.get_device_capability()
+    if major < 8:
+        return (
+            f"The {torch.cuda.get_device_name()} is sm_{major}{minor}; the kernels need sm_80 or "
+            f"later (RTX 30 series and up). Pick another card with CUDA_VISIBLE_DEVICES, {_OR_CPU}"
+        )
+    return None
+
+
+def _require_toolchain() -> None:
+    """Triton builds a small C module to launch each kernel."""
+    if find_spec("triton") is None:
+        raise ShoalError(f"The GPU path needs Triton. Use Linux or WSL2 and install it, {_OR_CPU}")
+    compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
+    if not any(map(shutil.which, compilers)):
+        raise ShoalError(
+            f"Triton needs a C compiler, and found no {' or '.join(compilers)}. "
+            f"Install one (apt install gcc), {_OR_CPU}"
+        )
+    if not Path(sysconfig.get_paths()["include"], "Python.h").exists():
+        raise ShoalError(
+            f"Triton needs Python's headers. Install them (apt install python3-dev), {_OR_CPU}"
+        )

@@ -1,0 +1,74 @@
+"""Running a function of one buffer: from a CUDA graph on a GPU, and directly elsewhere."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Shape = TypeVar("Shape", bound=Hashable)
+
+
+class _Captured(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: NDArray[np.int32]  # pinned: the graph copies these in and the outputs out
+    outputs: NDArray[np.int32]
+
+
+class Direct(Generic[Shape]):
+    """Calls `function(shape, int32 inputs) -> int32 outputs` at once."""
+
+    def __init__(self, function: Callable[[Shape, Tensor], Tensor], device: torch.device) -> None:
+        self._function, self._device = function, device
+        self._outputs: NDArray[np.int32]
+
+    def start(self, shape: Shape, inputs: Sequence[int]) -> None:
+        words = torch.tensor(inputs, dtype=torch.int32, device=self._device)
+        self._outputs = self._function(shape, words).cpu().numpy()
+
+    def wait(self) -> NDArray[np.int32]:
+        """The outputs, valid until the next start."""
+        return self._outputs
+
+
+class Graphs(Direct[Shape]):
+    """Captures the function once for each shape. A run is one launch and one synchronisation."""
+
+    def __init__(
+        self, function: Callable[[Shape, Tensor], Tensor], device: torch.device, most_outputs: int
+    ) -> None:
+        super().__init__(function, device)
+        self._graphs: dict[Shape, _Captured] = {}
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream, self._done = torch.cuda.Stream(), torch.cuda.Event()  # type: ignore[no-untyped-call]
+        self._results = torch.empty(most_outputs, dtype=torch.int32, pin_memory=True)
+
+    def start(self, shape: Shape, inputs: Sequence[int]) -> None:
+        captured = self._graphs.get(shape) or self._capture(shape, len(inputs))
+        captured.inputs[:] = inputs
+        captured.graph.replay()
+        self._done.record()
+        self._outputs = captured.outputs
+
+    def wait(self) -> NDArray[np.int32]:
+        self._done.synchronize()
+        return self._outputs
+
+    def _capture(self, shape: Shape, size: int) -> _Captured:
+        graph = torch.cuda.CUDAGraph()
+        inputs = torch.empty(size, dtype=torch.int32, pin_memory=True)
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(self._pool, capture_error_mode="relaxed")
+            try:
+                on_device = self._function(shape, inputs.to(self._device, non_blocking=True))
+                outputs = self._results[: len(on_device)].copy_(on_device, non_blocking=True)
+            finally:
+                graph.capture_end()
+        self._graphs[shape] = _Captured(graph, inputs.numpy(), outputs.numpy())
+        return self._graphs[shape]

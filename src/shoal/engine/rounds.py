@@ -1,0 +1,95 @@
+"""The two int32 buffers through which the host and the device speak of a round."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shoal.engine.params import MAX_LOGPROBS
+from shoal.engine.request import TokenLogprobs
+from shoal.kernels.batch import MAX_ROUND_ROWS, MAX_SPAN_ROWS, Batch
+from shoal.kernels.sampler_state import Choices
+from shoal.speculation.proposer import Block
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+MOST_RESULT_WORDS = MAX_ROUND_ROWS * (5 + 2 * MAX_LOGPROBS)
+
+
+class Span(NamedTuple):
+    """One sequence's rows in a pass."""
+
+    slot: int
+    start: int  # the position of the first
+    tokens: Sequence[int]
+
+
+class RoundShape(NamedTuple):
+    """What a captured round depends on. Rows and sequences include padding."""
+
+    rows: int
+    sequences: int = 1
+    encodes: bool = False  # whether accepted rows enter the drafter's context
+    block: int = 0  # rows of each sequence in the draft pass; 0 for none
+    alternatives: int = 0  # likeliest tokens to report for each row
+
+    def batch(self, words: Tensor) -> Batch:
+        return Batch.over(words, self.rows, min(self.rows, MAX_SPAN_ROWS))
+
+
+class Outcome(NamedTuple):
+    """What a round did for one sequence."""
+
+    tokens: list[int]  # the accepted drafts, then the target's own token
+    logprobs: list[TokenLogprobs]
+    block: Block
+
+
+def describe(spans: Sequence[Span], rows: int, sequences: int) -> list[int]:
+    """The words of `Batch.over`, padded with dead rows and empty spans."""
+    tokens: list[int] = []
+    positions: list[int] = []
+    slots: list[int] = []
+    depths: list[int] = []
+    table: list[int] = []
+    for slot, start, new in spans:
+        table += (len(tokens), len(new), start, slot)
+        tokens += new
+        positions += range(start, start + len(new))
+        slots += [slot] * len(new)
+        depths += range(len(new))
+    dead = [0] * (Batch.words(rows, 0) // 4 - len(tokens))
+    table += [0] * (4 * sequences - len(table))
+    return [*tokens, *dead, *positions, *[-1] * len(dead), *slots, *dead, *depths, *dead, *table]
+
+
+def pack(
+    accepted: Tensor, choices: Choices, drafts: Choices | None, alternatives: Choices | None
+) -> Tensor:
+    tensors = [accepted, *choices, *(drafts or ()), *(alternatives or ())]
+    return torch.cat([tensor.flatten().view(torch.int32) for tensor in tensors])
+
+
+def unpack(words: NDArray[np.int32], shape: RoundShape, spans: Sequence[Span]) -> list[Outcome]:
+    rows, block, top = shape.rows, shape.block, shape.alternatives
+    blocks = shape.sequences * block
+    integers, reals = words.tolist(), words.view(np.float32).tolist()
+    row, draft = shape.sequences, shape.sequences + 2 * rows
+    other, outcomes = draft + 2 * blocks, []
+    for span, accepted in zip(spans, integers, strict=False):
+        logprobs = []
+        for i in range(accepted + 1):
+            ids, values = other + i * top, other + (rows + i) * top
+            pairs = zip(integers[ids : ids + top], reals[values : values + top], strict=True)
+            logprobs.append(TokenLogprobs(reals[row + rows + i], tuple(pairs)))
+        guesses = Block(  # a block's first row is its anchor, which predicts nothing
+            integers[draft + 1 : draft + block], reals[draft + blocks + 1 : draft + blocks + block]
+        )
+        outcomes.append(Outcome(integers[row : row + accepted + 1], logprobs, guesses))
+        row, draft, other = row + len(span.tokens), draft + block, other + len(span.tokens) * top
+    return outcomes

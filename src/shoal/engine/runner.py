@@ -1,0 +1,119 @@
+"""Runs passes on the device: prefill chunks, and whole rounds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from shoal.engine import rounds
+from shoal.engine.graphs import Direct, Graphs
+from shoal.engine.params import MAX_LOGPROBS
+from shoal.engine.rounds import Outcome, RoundShape, Span
+from shoal.engine.sampler import Sampler
+from shoal.kernels.batch import MAX_ROUND_ROWS, Batch, Operand
+from shoal.kernels.sampler_state import Choices
+from shoal.kv.cache import Capacity, KVCache
+from shoal.models.dflash import DFlash
+from shoal.models.target import Target
+
+_ROW_BUCKETS = (1, 4, 8, 16, 32, 64, MAX_ROUND_ROWS)  # dead rows read no experts, so few will do
+
+
+class Runner:
+    def __init__(
+        self, target: Target, drafter: DFlash | None, capacity: Capacity, device: torch.device
+    ) -> None:
+        self.target, self.drafter, self.ops = target, drafter, target.ops
+        self.capacity, self.device = capacity, device
+        self.cache = KVCache(target.spec, capacity, self.ops.kv_type, device)
+        if drafter:
+            self.draft_cache = KVCache(drafter.spec.body, capacity, self.ops.kv_type, device)
+        self.sampler = Sampler(capacity.slots, target.spec.vocab, device)
+        self._greedy_slots = torch.full(
+            (MAX_ROUND_ROWS,), self.sampler.greedy_slot, dtype=torch.int32, device=device
+        )
+        self.executor = Direct(self.round, device)
+        if device.type == "cuda":
+            self.executor = Graphs(self.round, device, rounds.MOST_RESULT_WORDS)
+        self._in_flight: tuple[RoundShape, Sequence[Span]]
+
+    def round(self, shape: RoundShape, words: Tensor) -> Tensor:
+        """Verify, sample, accept, draft. Plain decoding is a round with no drafts."""
+        ops, drafter, state = self.ops, self.drafter if shape.encodes else None, self.sampler.state
+        batch = shape.batch(words)
+        states, taps = self.target(batch, self.cache.layers, drafter.spec.taps if drafter else ())
+        logits = self.target.logits(states)
+        choices = ops.sample(logits, batch, state)
+        accepted = ops.accept(batch, choices.tokens, state.counts)
+        drafts = alternatives = None
+        if drafter:
+            drafter.encode(taps, batch, self.draft_cache.layers)
+        if drafter and shape.block:
+            mask_token = drafter.spec.mask_token
+            blocks = ops.open_blocks(batch, choices.tokens, accepted, shape.block, mask_token)
+            guesses = drafter(blocks, self.draft_cache.layers)
+            greedy = replace(blocks, slots=self._greedy_slots[: blocks.rows])
+            drafts = ops.sample(guesses, greedy, state)
+        if shape.alternatives:
+            best, ids = logits.topk(shape.alternatives)
+            offset = choices.logprobs[:, None] - logits.gather(1, choices.tokens[:, None].long())
+            alternatives = Choices(ids.int(), best + offset)
+        return rounds.pack(accepted, choices, drafts, alternatives)
+
+    def shape(
+        self, rows: int, sequences: int, drafts: int | None, alternatives: bool
+    ) -> RoundShape:
+        """`drafts` are wanted of the drafter for each sequence; None leaves its context alone."""
+        if isinstance(self.executor, Graphs):
+            rows = next(bucket for bucket in _ROW_BUCKETS if bucket >= rows)
+            sequences = 1 << (sequences - 1).bit_length()
+        block = 0
+        if self.drafter and drafts:
+            spec = self.drafter.spec
+            causal = all(layer.causal for layer in spec.body.layers)  # then a short block will do
+            block = min(
+                drafts + 1 if causal else spec.block, spec.block, MAX_ROUND_ROWS // sequences
+            )
+        top = min(MAX_LOGPROBS, self.target.spec.vocab) if alternatives else 0
+        return RoundShape(rows, sequences, bool(self.drafter) and drafts is not None, block, top)
+
+    @torch.inference_mode()
+    def start_round(self, spans: Sequence[Span], shape: RoundShape) -> None:
+        self.executor.start(shape, rounds.describe(spans, shape.rows, shape.sequences))
+        self._in_flight = shape, spans
+
+    def finish_round(self) -> list[Outcome]:
+        return rounds.unpack(self.executor.wait(), *self._in_flight)
+
+    @torch.inference_mode()
+    def prefill(self, span: Span, encodes: bool) -> Operand:
+        """Cache one chunk of one sequence, and return its final states."""
+        slot, start, tokens = span
+        drafter = self.drafter if encodes else None
+        caches = self.cache.for_prefill(slot, start, start + len(tokens))
+        if drafter:  # earlier rows would leave its rings before anything read them
+            skip = max(0, len(tokens) - self.draft_cache.reach)
+            tail = self._batch(Span(slot, start + skip, tokens[skip:]))
+        states, taps = self.target(self._batch(span), caches, drafter.spec.taps if drafter else ())
+        if drafter:
+            drafter.encode([tap[skip:] for tap in taps], tail, self.draft_cache.layers)
+        return states
+
+    @torch.inference_mode()
+    def logprobs(self, states: Operand, following: Sequence[int]) -> list[float]:
+        """The log-probability of the token that follows each row."""
+        tokens = torch.tensor(following, device=self.device)[:, None]
+        pieces = zip(states.planes.split(MAX_ROUND_ROWS), tokens.split(MAX_ROUND_ROWS), strict=True)
+        scores = [
+            self.target.logits(Operand(planes, states.outliers)).log_softmax(1).gather(1, wanted)
+            for planes, wanted in pieces
+        ]
+        return torch.cat(scores)[:, 0].tolist()
+
+    def _batch(self, span: Span) -> Batch:
+        rows = len(span.tokens)
+        words = torch.tensor(rounds.describe([span], rows, 1), dtype=torch.int32)
+        return Batch.over(words.to(self.device), rows, rows)

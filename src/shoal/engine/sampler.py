@@ -1,0 +1,50 @@
+"""Keeps the sampling kernels' state in step with the requests."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from shoal.engine.params import SamplingParams
+from shoal.kernels.sampler_state import Integers, Reals, SamplerState
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_LEAST_TEMPERATURE = 1e-5  # below it, dividing could overflow, and greedy is what was meant
+
+
+class Sampler:
+    def __init__(self, slots: int, vocab: int, device: torch.device) -> None:
+        self.state = SamplerState.greedy(slots + 1, vocab, device)
+        self.greedy_slot = slots  # never assigned: the drafter's rows use it
+
+    def assign(
+        self, slot: int, params: SamplingParams, prompt: Sequence[int], masked: bool
+    ) -> None:
+        """Set a slot up from resolved parameters."""
+        state, vocab = self.state, self.state.counts.shape[1]
+        reals = Reals(*(getattr(params, name) for name in Reals._fields))
+        if reals.temperature < _LEAST_TEMPERATURE:
+            reals = reals._replace(temperature=0.0)
+        top_k, seed = params.top_k or 0, ((params.seed or 0) + 2**63) % 2**64 - 2**63
+        counts, bias = np.zeros(vocab, np.int32), np.zeros(vocab, np.float32)
+        if reals.repetition_penalty != 1:
+            counts[np.asarray(prompt)] = 1
+        for token, value in (params.logit_bias or {}).items():
+            bias[token] = value
+        state.reals[slot] = torch.tensor(reals)
+        state.integers[slot] = torch.tensor(
+            Integers(top_k if 0 < top_k < vocab else 0, seed, masked)
+        )
+        state.counts[slot], state.bias[slot] = torch.from_numpy(counts), torch.from_numpy(bias)
+
+    def open_masks(self, rows: int) -> NDArray[np.int32]:
+        """Masks that allow every token."""
+        return np.full((rows, self.state.masks.shape[1]), -1, np.int32)
+
+    def set_masks(self, first_row: int, masks: NDArray[np.int32]) -> None:
+        self.state.masks[first_row : first_row + len(masks)] = torch.from_numpy(masks)

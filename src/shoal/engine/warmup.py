@@ -1,0 +1,50 @@
+"""Getting a GPU ready, so that the first request compiles nothing and finds its memory reserved."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from shoal.engine import rounds
+from shoal.engine.rounds import Span
+from shoal.engine.runner import Runner
+from shoal.kernels.batch import MAX_ROUND_ROWS, MAX_SPAN_ROWS
+from shoal.progress import Progress
+
+if TYPE_CHECKING:
+    from shoal.kernels.launch import Launch
+
+
+def launches(runner: Runner) -> list[Launch]:
+    """A launch of every compiled form of every kernel that this runner can call for."""
+    from shoal.kernels.launch import noting
+
+    with noting() as noted, torch.inference_mode():
+        for rows, drafts in ((1, 1), (8, MAX_SPAN_ROWS), (16, MAX_SPAN_ROWS)):
+            shape = runner.shape(rows, 1, drafts, alternatives=False)
+            words = torch.tensor(rounds.describe([], rows, 1), dtype=torch.int32)
+            runner.round(shape, words.to(runner.device))
+        runner.prefill(
+            Span(0, 0, [0] * min(2 * MAX_ROUND_ROWS, runner.capacity.chunk_tokens)), True
+        )
+    return noted
+
+
+def warm_up(runner: Runner, progress: Progress) -> None:
+    from shoal.kernels.launch import compile_ahead
+
+    compile_ahead(launches(runner), progress)
+    torch.cuda.empty_cache()
+    drafts = MAX_SPAN_ROWS if runner.drafter else None
+    # The largest round goes first, so that the others fit in the memory it leaves to the graphs.
+    shapes = [runner.shape(MAX_ROUND_ROWS, runner.capacity.slots, drafts, alternatives=True)]
+    shapes += [runner.shape(rows, 1, drafts, alternatives=False) for rows in (16, 8, 4, 1)]
+    for done, shape in enumerate(shapes, 1):
+        runner.start_round([], shape)
+        runner.finish_round()
+        progress("Warming up", done, len(shapes) + 1)
+    tokens = [i % runner.target.spec.vocab for i in range(runner.capacity.chunk_tokens)]
+    runner.prefill(Span(0, 0, tokens), encodes=True)
+    torch.cuda.synchronize()
+    progress("Warming up", len(shapes) + 1, len(shapes) + 1)

@@ -1,0 +1,138 @@
+"""What kernels pass to one another: the rows of a pass, their activations, and their routing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shoal.kernels.matrix import cdiv
+
+PAGE_TOKENS = 64
+MAX_SPAN_ROWS = 64  # rows that one sequence may have in a round
+MAX_ROUND_ROWS = 128  # up to here, a row's bits do not depend on the other rows
+
+OUTLIER_FROM = 2.0**15
+OUTLIER_SCALE = 2.0**29  # takes OUTLIER_FROM to float16's least normal number
+
+
+class Counters:
+    """Hands out zeroed int32 words, so that a whole pass costs one fill."""
+
+    _BLOCK = 16384
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._free = torch.empty(0, dtype=torch.int32, device=device)
+
+    def take(self, count: int) -> Tensor:
+        size = 4 * cdiv(count, 4)  # Triton compiles anew for a pointer not aligned to 16 bytes
+        if len(self._free) < size:
+            self._free = self._free.new_zeros(max(size, self._BLOCK))
+        taken, self._free = self._free[:count], self._free[size:]
+        return taken
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The rows of one pass. Each sequence has a span of rows at consecutive positions."""
+
+    tokens: Tensor  # [rows]
+    positions: Tensor  # [rows]; -1 marks a dead row, which pads the batch and leaves no trace
+    slots: Tensor  # [rows]: which sequence's state a row uses
+    depths: Tensor  # [rows]: how many rows of the same span come before
+    spans: Tensor  # [sequences, 4]: first row, rows (0 in padding), first position, slot
+    span_rows: int  # no span is longer
+    counters: Counters
+
+    @staticmethod
+    def words(rows: int, sequences: int) -> int:
+        return 16 * cdiv(rows, 4) + 4 * sequences
+
+    @staticmethod
+    def over(words: Tensor, rows: int, span_rows: int) -> Batch:
+        """A batch whose tensors are views of one int32 buffer, so that one copy fills them."""
+        end = Batch.words(rows, 0)
+        tokens, positions, slots, depths = words[:end].view(4, -1)[:, :rows]
+        spans = words[end:].view(-1, 4)
+        return Batch(tokens, positions, slots, depths, spans, span_rows, Counters(words.device))
+
+    @property
+    def rows(self) -> int:
+        return len(self.tokens)
+
+
+class Operand(NamedTuple):
+    """Activations on their way into a matmul, in a form that float16 cannot overflow.
+
+    On the tuned path `planes` is float16 [rows, 2, width]. A value of OUTLIER_FROM or more stands
+    in plane 0, divided by OUTLIER_SCALE, and any other in plane 1; the other plane holds zero. A
+    matmul reads plane 0 only if `outliers` is set, which adds exact zeros to rows that have none.
+    Unlike a scale for each row, this needs no reduction across the programs that write a row.
+
+    The twins keep one float32 plane and no flag.
+    """
+
+    planes: Tensor
+    outliers: Tensor | None = None
+
+    @staticmethod
+    def empty(rows: int, width: int, counters: Counters) -> Operand:
+        planes = torch.empty(rows, 2, width, dtype=torch.float16, device=counters.device)
+        return Operand(planes, counters.take(1))
+
+    def values(self) -> Tensor:
+        """Float32 [rows, width]."""
+        if self.outliers is None:
+            return self.planes
+        return self.planes[:, 0].float() * OUTLIER_SCALE + self.planes[:, 1]
+
+
+class Addend(NamedTuple):
+    """What a block adds to the residual stream, as parts that the next kernel sums in order."""
+
+    parts: Tensor  # float32 [rows, parts, width]
+    mix: Tensor | None = None  # [rows, parts]: each part's weight, where they are experts
+
+
+class WorkList(NamedTuple):
+    """Pairs of a row and one of its experts, grouped into items of at most `size` pairs."""
+
+    size: int
+    items: Tensor  # [most items, 2]: an expert, and where the item starts among its members
+    members: Tensor  # [experts + 1, rows]: each expert's pairs, in no particular order
+    counts: Tensor  # [experts + 2]: members of each expert, then the number of items
+
+
+class Routing(NamedTuple):
+    """Each row's experts, the shared one last."""
+
+    ids: Tensor  # int32 [rows, chosen + 1]
+    mix: Tensor  # float32 [rows, chosen + 1]; zero in dead rows
+    work: WorkList | None = None  # the twins and a lone row need none
+
+
+class PagedKV(NamedTuple):
+    """One layer's keys and values.
+
+    Position p of the sequence in a slot lies in page `table[slot, p // 64 % width]`, so a table
+    that is narrower than the sequence makes a ring.
+    """
+
+    pool: Tensor  # [2, kv_heads, pages, 64, head_dim]: keys, then values
+    table: Tensor  # int32 [slots, width]
+
+
+class Turns(NamedTuple):
+    """Each row's rotary factors: a channel becomes itself * cos + its partner * sin."""
+
+    factors: Tensor  # float32 [rows, 2, head_dim]: cos, and sin with its sign
+    rotated: int  # leading channels that have a partner
+    interleaved: bool
+
+
+class Queries(NamedTuple):
+    heads: Tensor  # [rows, heads, head_dim], in the cache's type
+    gates: Tensor | None  # float32 [rows, heads]

@@ -1,0 +1,51 @@
+"""`matmul.py` in PyTorch."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shoal.kernels.batch import Counters, Operand, Routing
+from shoal.kernels.matrix import Experts, Linear, Matrix
+from shoal.kernels.tiles import TILE_ROWS
+
+
+def _product(matrix: Matrix, x: Tensor, expert: int = 0) -> Tensor:
+    weights = matrix.read(expert * matrix.bands_each, matrix.bands_each)
+    return functional.linear(x, weights[: matrix.rows])
+
+
+def _gated(interleaved: Tensor, width: int) -> Operand:
+    gate, up = interleaved.view(len(interleaved), -1, 2, 8).unbind(2)
+    return Operand((functional.silu(gate) * up).flatten(1)[:, :width])
+
+
+def matmul(weights: Linear, x: Operand, *, split: bool = True) -> Tensor:
+    products = [_product(matrix, x.values()) for matrix in weights]
+    return (torch.cat(products, 1) if len(products) > 1 else products[0]).unsqueeze(1)
+
+
+def swiglu(gate_up: Matrix, x: Operand, width: int, counters: Counters) -> Operand:
+    return _gated(_product(gate_up, x.values()), width)
+
+
+def expert_matmul(weights: Experts, x: Operand, routing: Routing) -> Tensor:
+    ids, values = routing.ids.flatten(), x.values()
+    out = values.new_zeros(len(ids), weights.routed.rows)
+    for expert in ids.unique().tolist():
+        pairs = (ids == expert).nonzero()[:, 0]
+        inputs = values[pairs // (len(ids) // len(values))]
+        if expert < weights.routed.experts:
+            out[pairs] = _product(weights.routed, inputs, expert)
+        else:
+            out[pairs] = _product(weights.shared, inputs)
+    return out.view(*routing.ids.shape, -1)
+
+
+def expert_swiglu(
+    gate_up: Experts, x: Operand, width: int, routing: Routing, counters: Counters
+) -> Operand:
+    return _gated(expert_matmul(gate_up, x, routing).flatten(0, 1), width)
+
+
+def embed(table: Matrix, tokens: Tensor) -> Tensor:
+    return torch.stack([table.read(t // TILE_ROWS, 1)[t % TILE_ROWS] for t in tokens.tolist()])

@@ -1,0 +1,90 @@
+"""The residual stream: adding to it, and normalising it into the next matmul's operand."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from shoal.kernels.batch import Addend, Counters, Operand
+from shoal.kernels.launch import launch
+from shoal.kernels.primitives import store_operand
+
+
+@triton.jit
+def _add_norm_kernel(
+    stream: tl.tensor, parts: tl.tensor, mix: tl.tensor, gain: tl.tensor, summed: tl.tensor,
+    normed: tl.tensor, out: tl.tensor, outliers: tl.tensor, eps: tl.tensor, width: tl.tensor,
+    part_stride: tl.tensor, out_width: tl.tensor, offset: tl.tensor,
+    PARTS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, d = tl.program_id(0), tl.arange(0, BLOCK)
+    live = d < width
+    x = tl.zeros((BLOCK,), tl.float32)
+    if gain is not None:
+        gains = tl.load(gain + d, live, 0.0)
+    if stream is not None:
+        x = tl.load(stream + row * width + d, live, 0.0)
+    for i in tl.static_range(PARTS):
+        part = tl.load(parts + (row * PARTS + i) * part_stride + d, live, 0.0)
+        if mix is not None:
+            weight = tl.load(mix + row * PARTS + i)
+            part = tl.where(weight != 0, part * weight, 0.0)  # a dead row's parts are unwritten
+        x += part
+    if summed is not None:
+        tl.store(summed + row * width + d, x, live)
+    if gain is not None:
+        x = x * tl.rsqrt(tl.sum(x * x) / width + eps) * gains
+    if normed is not None:
+        tl.store(normed + row * width + d, x, live)
+    else:
+        store_operand(out + row * 2 * out_width + offset + d, out_width, outliers, x, live)
+
+
+def _launch(
+    stream: Tensor | None, addend: Addend | None, gain: Tensor | None, eps: float,
+    summed: Tensor | None, out: Operand, offset: int = 0,
+) -> None:  # fmt: skip
+    parts, mix = addend or (None, None)
+    source = stream if parts is None else parts
+    assert source is not None
+    width, block = source.shape[-1], triton.next_power_of_2(source.shape[-1])
+    outputs = (out.planes, None, None) if out.outliers is None else (None, *out)
+    launch(
+        _add_norm_kernel, (len(source),), stream, parts, mix, gain, summed, *outputs, eps, width,
+        source.stride(-2), out.planes.shape[-1], offset,
+        PARTS=0 if parts is None else parts.shape[1], BLOCK=block,
+        num_warps=min(16, max(1, block // 128)),
+    )  # fmt: skip
+
+
+def add_norm(
+    stream: Tensor, addend: Addend | None, gain: Tensor, eps: float, counters: Counters
+) -> tuple[Tensor, Operand]:
+    """The float32 stream [rows, width] plus the addend, and the RMS norm of that sum.
+
+    This is where split matmuls and experts are summed: in a fixed order, and with no atomics.
+    """
+    summed = None if addend is None else torch.empty_like(stream)
+    out = Operand.empty(len(stream), len(gain), counters)
+    _launch(stream, addend, gain, eps, summed, out)
+    return stream if summed is None else summed, out
+
+
+def norm(parts: Tensor, gain: Tensor, eps: float) -> Tensor:
+    """The RMS norm of the sum of parts [rows, parts, width], as float32 [rows, width]."""
+    out = parts.new_empty(len(parts), len(gain))
+    _launch(None, Addend(parts), gain, eps, None, Operand(out))
+    return out
+
+
+def join(
+    pieces: Sequence[Tensor], gains: Sequence[Tensor] | None, eps: float, counters: Counters
+) -> Operand:
+    """Float32 pieces [rows, width] side by side as one operand, each normalised if it has a gain."""
+    rows, width = pieces[0].shape
+    out = Operand.empty(rows, width * len(pieces), counters)
+    for i, piece in enumerate(pieces):
+        _launch(piece, None, gains[i] if gains else None, eps, None, out, i * width)
+    return out

@@ -1,0 +1,39 @@
+"""`norm.py` in PyTorch."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from shoal.kernels.batch import Addend, Counters, Operand
+
+
+def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + eps) * gain
+
+
+def sum_parts(parts: Tensor) -> Tensor:
+    return parts.sum(1) if parts.shape[1] > 1 else parts.squeeze(1)
+
+
+def add_norm(
+    stream: Tensor, addend: Addend | None, gain: Tensor, eps: float, counters: Counters
+) -> tuple[Tensor, Operand]:
+    if addend is not None:
+        parts, mix = addend
+        if mix is not None:
+            parts = torch.where(mix[..., None] != 0, parts * mix[..., None], 0)
+        stream = stream + sum_parts(parts)
+    return stream, Operand(rms_norm(stream, gain, eps))
+
+
+def norm(parts: Tensor, gain: Tensor, eps: float) -> Tensor:
+    return rms_norm(sum_parts(parts), gain, eps)
+
+
+def join(
+    pieces: Sequence[Tensor], gains: Sequence[Tensor] | None, eps: float, counters: Counters
+) -> Operand:
+    if gains:
+        pieces = [rms_norm(piece, gain, eps) for piece, gain in zip(pieces, gains, strict=True)]
+    return Operand(torch.cat(list(pieces), 1))

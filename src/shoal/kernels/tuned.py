@@ -1,0 +1,34 @@
+"""The Triton kernels as a back end."""
+
+import torch
+
+from shoal.kernels.accept import accept, open_blocks
+from shoal.kernels.attention import attend
+from shoal.kernels.matmul import embed, expert_matmul, expert_swiglu, matmul, swiglu
+from shoal.kernels.norm import add_norm, join, norm
+from shoal.kernels.rope import rope, turns
+from shoal.kernels.routing import route
+from shoal.kernels.sampling import sample
+from shoal.kernels.twins import Twins
+
+
+class Tuned(Twins):
+    """A subclass, so that the type checker holds each kernel to its twin's signature."""
+
+    kv_type = torch.bfloat16  # has float32's range, so no key or value can overflow
+
+    matmul = staticmethod(matmul)
+    swiglu = staticmethod(swiglu)
+    expert_matmul = staticmethod(expert_matmul)
+    expert_swiglu = staticmethod(expert_swiglu)
+    embed = staticmethod(embed)
+    add_norm = staticmethod(add_norm)
+    norm = staticmethod(norm)
+    join = staticmethod(join)
+    route = staticmethod(route)
+    turns = staticmethod(turns)
+    rope = staticmethod(rope)
+    attend = staticmethod(attend)
+    sample = staticmethod(sample)
+    accept = staticmethod(accept)
+    open_blocks = staticmethod(open_blocks)

@@ -1,0 +1,61 @@
+"""Position rings, for layers that see only a window of the past."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shoal.kernels.batch import MAX_SPAN_ROWS, PAGE_TOKENS, PagedKV
+from shoal.kernels.matrix import cdiv
+
+NewPool = Callable[[int], Tensor]
+"""Allocates a pool with this many pages."""
+
+
+class LayerCache(NamedTuple):
+    """One layer's cache for one pass."""
+
+    kv: PagedKV
+    keep: Tensor | None = None  # [2, pages]: scratch pages, and the ring pages they belong in
+
+    def settle(self) -> None:
+        """Call after attention, before another layer reuses the scratch."""
+        if self.keep is not None:
+            self.kv.pool.index_copy_(2, self.keep[1], self.kv.pool.index_select(2, self.keep[0]))
+
+
+class Rings:
+    """A ring for each layer and slot, and one scratch that all of them share in prefill.
+
+    A ring holds the window and a whole span more, so rejected drafts never overwrite a key that
+    is still in view, and need no rollback.
+    """
+
+    def __init__(
+        self, layers: int, slots: int, window: int, scratch_tokens: int, new_pool: NewPool
+    ) -> None:
+        self.ring_pages = cdiv(window + MAX_SPAN_ROWS, PAGE_TOKENS)
+        self._first_scratch = layers * slots * self.ring_pages
+        self.pool = new_pool(self._first_scratch + cdiv(scratch_tokens, PAGE_TOKENS))
+        self._tables = torch.arange(self._first_scratch, dtype=torch.int32).view(layers, slots, -1)
+        tables = self._tables.to(self.pool.device)
+        self.layers = [LayerCache(PagedKV(self.pool, table)) for table in tables]
+
+    def through_scratch(self, slot: int, start: int, end: int) -> list[LayerCache]:
+        """Caches for a prefill chunk, whose new pages lie in the scratch until they are settled."""
+        first, last = start // PAGE_TOKENS, (end - 1) // PAGE_TOKENS
+        numbers = torch.arange(first - self.ring_pages + 1, last + 1)
+        in_ring = self._tables[:, :, numbers % self.ring_pages]
+        in_scratch = (self._first_scratch + numbers - first - 1).int()
+        tables = torch.where(numbers > first, in_scratch, in_ring).roll(int(numbers[0]), 2)
+        kept = slice(max(self.ring_pages, len(numbers) - self.ring_pages), None)
+        keeps = torch.stack(torch.broadcast_tensors(in_scratch[kept], in_ring[:, slot, kept]), 1)
+        return [
+            LayerCache(PagedKV(self.pool, table), keep if last > first else None)
+            for table, keep in zip(
+                tables.to(self.pool.device), keeps.long().to(self.pool.device), strict=True
+            )
+        ]

@@ -1,0 +1,47 @@
+"""The DFlash drafter: a few dense layers that fill a block of masked positions in one pass.
+
+Its keys and values for past tokens come from the target's residual stream, and it borrows the
+target's embedding and head.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from shoal.checkpoint.spec import DraftSpec
+from shoal.kernels.batch import Batch
+from shoal.kv.rings import LayerCache
+from shoal.models.layers import Stack
+from shoal.models.target import Target
+from shoal.models.weights import Weights
+
+
+class DFlash:
+    def __init__(self, target: Target, weights: Weights, spec: DraftSpec) -> None:
+        self.target, self.ops, self.spec = target, target.ops, spec
+        self.tap_norms = None
+        if spec.context_norms:
+            self.tap_norms = [weights.vector(f"aux_norm.{i}") for i in range(len(spec.taps))]
+        self.fuse = weights.linear("fc")
+        self.feature_norm = weights.vector("hidden_norm")
+        self.stack = Stack(self.ops, weights, spec.body)
+
+    def encode(self, taps: Sequence[Tensor], batch: Batch, caches: Sequence[LayerCache]) -> None:
+        """Add the batch's live rows to the context. Every layer starts from the same features."""
+        ops, eps, turns = self.ops, self.spec.body.eps, self.stack.turns(batch)
+        joined = ops.join(taps, self.tap_norms, eps, batch.counters)
+        features = ops.norm(ops.matmul(self.fuse, joined), self.feature_norm, eps)
+        for layer, cache in zip(self.stack.layers, caches, strict=True):
+            gains = [layer.attention_norm] if self.spec.context_norms else None
+            z = ops.join([features], gains, eps, batch.counters)
+            layer.attention.remember(z, turns[layer.rope], batch, cache)
+
+    def __call__(self, blocks: Batch, caches: Sequence[LayerCache]) -> Tensor:
+        """Logits [rows, vocab]. Row i of a block is for the token at that row's own position.
+
+        The block's keys and values lie past the context, where the next `encode` overwrites them.
+        """
+        states, _ = self.stack(self.target.embed(blocks), blocks, caches)
+        return self.target.logits(states)

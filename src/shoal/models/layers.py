@@ -1,0 +1,153 @@
+"""The layers that Laguna, Llama and the DFlash drafters are all made of."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from shoal.checkpoint.spec import ExpertsSpec, LayerSpec, ModelSpec, Rope
+from shoal.kernels.batch import Addend, Batch, Operand, Turns
+from shoal.kernels.matrix import Experts, leading_rows
+from shoal.kernels.twins import Twins
+from shoal.kv.rings import LayerCache
+from shoal.models.weights import Weights
+
+
+class Attention:
+    def __init__(
+        self, ops: Twins, weights: Weights, name: str, model: ModelSpec, spec: LayerSpec
+    ) -> None:
+        self.ops, self.spec, self.eps = ops, spec, model.eps
+        projections = ["v", "k", "q", "gate"] if model.gated else ["v", "k", "q"]
+        self.project = weights.linear(*(f"{name}.attn_{p}" for p in projections))
+        self.project_kv = leading_rows(self.project, 2 * model.kv_heads * model.head_dim)
+        self.output = weights.linear(f"{name}.attn_output")
+        self.head_norms = None
+        if model.head_norms:
+            self.head_norms = torch.stack([weights.vector(f"{name}.attn_{p}_norm") for p in "kq"])
+
+    def __call__(self, a: Operand, turns: Turns, batch: Batch, cache: LayerCache) -> Addend:
+        ops, spec = self.ops, self.spec
+        projected = ops.matmul(self.project, a)
+        queries = ops.rope(projected, spec.heads, self.head_norms, self.eps, turns, batch, cache.kv)
+        del projected  # in prefill it is the layer's largest tensor
+        attended = ops.attend(queries, cache.kv, spec.window, spec.causal, batch)
+        cache.settle()
+        return Addend(ops.matmul(self.output, attended))
+
+    def remember(self, a: Operand, turns: Turns, batch: Batch, cache: LayerCache) -> None:
+        """Cache keys and values without attending."""
+        projected = self.ops.matmul(self.project_kv, a)
+        self.ops.rope(projected, 0, self.head_norms, self.eps, turns, batch, cache.kv)
+
+
+class DenseMLP:
+    def __init__(self, ops: Twins, weights: Weights, name: str, width: int) -> None:
+        self.ops, self.width = ops, width
+        gate, up = f"{name}.ffn_gate", f"{name}.ffn_up"
+        groups = [(gate, up)] if weights.alike(gate, up) else [(gate,), (up,)]
+        self.gate_up = [weights.matrix(*group) for group in groups]
+        self.down = weights.linear(f"{name}.ffn_down")
+
+    def __call__(self, b: Operand, batch: Batch) -> Addend:
+        ops = self.ops
+        if len(self.gate_up) == 1:
+            hidden = ops.swiglu(self.gate_up[0], b, self.width, batch.counters)
+        else:
+            hidden = _gate_apart(
+                ops, [ops.matmul([m], b, split=False) for m in self.gate_up], batch
+            )
+        return Addend(ops.matmul(self.down, hidden))
+
+
+class ExpertMLP:
+    def __init__(
+        self, ops: Twins, weights: Weights, name: str, width: int, spec: ExpertsSpec
+    ) -> None:
+        kinds = ("exps", "shexp")
+
+        def experts(*parts: str) -> Experts:
+            return Experts(
+                *(weights.matrix(*(f"{name}.ffn_{p}_{k}" for p in parts)) for k in kinds)
+            )
+
+        self.ops, self.width, self.spec = ops, width, spec
+        self.router = weights.linear(f"{name}.ffn_gate_inp")
+        self.bias = weights.vector(f"{name}.exp_probs_b")
+        alike = all(weights.alike(f"{name}.ffn_gate_{k}", f"{name}.ffn_up_{k}") for k in kinds)
+        self.gate_up = [experts("gate", "up")] if alike else [experts("gate"), experts("up")]
+        self.down = experts("down")
+
+    def __call__(self, b: Operand, batch: Batch) -> Addend:
+        ops, spec = self.ops, self.spec
+        routing = ops.route(ops.matmul(self.router, b), self.bias, spec.chosen, spec.scale, batch)
+        if len(self.gate_up) == 1:
+            hidden = ops.expert_swiglu(self.gate_up[0], b, self.width, routing, batch.counters)
+        else:
+            hidden = _gate_apart(
+                ops, [ops.expert_matmul(m, b, routing) for m in self.gate_up], batch
+            )
+        return Addend(ops.expert_matmul(self.down, hidden, routing), routing.mix)
+
+
+def _gate_apart(ops: Twins, products: Sequence[Tensor], batch: Batch) -> Operand:
+    """SwiGLU for the rare file whose gate and up differ in encoding, and so cannot be fused."""
+    gate, up = products
+    return ops.join([(silu(gate) * up).flatten(0, 1)], None, 0.0, batch.counters)
+
+
+class Layer:
+    def __init__(
+        self, ops: Twins, weights: Weights, name: str, model: ModelSpec, spec: LayerSpec
+    ) -> None:
+        self.rope = spec.rope
+        self.attention_norm = weights.vector(f"{name}.attn_norm")
+        self.attention = Attention(ops, weights, name, model, spec)
+        self.mlp_norm = weights.vector(f"{name}.ffn_norm")
+        self.mlp = (
+            ExpertMLP(ops, weights, name, spec.mlp_width, spec.experts)
+            if spec.experts
+            else DenseMLP(ops, weights, name, spec.mlp_width)
+        )
+
+
+class Stack:
+    """Layers over a float32 residual stream, then a norm."""
+
+    def __init__(self, ops: Twins, weights: Weights, spec: ModelSpec) -> None:
+        self.ops, self.spec = ops, spec
+        self.layers = [Layer(ops, weights, f"blk.{i}", spec, s) for i, s in enumerate(spec.layers)]
+        self.final_norm = weights.vector("output_norm")
+        self._frequencies = {
+            layer.rope: torch.tensor(layer.rope.frequencies, device=weights.device)
+            for layer in spec.layers
+        }
+
+    def turns(self, batch: Batch) -> dict[Rope, Turns]:
+        return {
+            rope: self.ops.turns(
+                batch.positions, frequencies, rope.scale, rope.interleaved, self.spec.head_dim
+            )
+            for rope, frequencies in self._frequencies.items()
+        }
+
+    def __call__(
+        self, x: Tensor, batch: Batch, caches: Sequence[LayerCache], taps: Sequence[int] = ()
+    ) -> tuple[Operand, list[Tensor]]:
+        """The normalised output, and the stream as it leaves each layer named in `taps`."""
+        add_norm, eps, turns = self.ops.add_norm, self.spec.eps, self.turns(batch)
+        added, leaving = None, {}
+        for i, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
+            x, a = add_norm(x, added, layer.attention_norm, eps, batch.counters)
+            if i - 1 in taps:
+                leaving[i - 1] = x
+            added = layer.attention(a, turns[layer.rope], batch, cache)
+            x, b = add_norm(x, added, layer.mlp_norm, eps, batch.counters)
+            added = layer.mlp(b, batch)
+        leaving[len(self.layers) - 1], output = add_norm(
+            x, added, self.final_norm, eps, batch.counters
+        )
+        return output, [leaving[i] for i in taps]
