@@ -1,0 +1,16 @@
+import os
+
+import pytest
+import torch
+
+GPU = torch.cuda.is_available()
+if not GPU:
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is first imported
+
+needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    """Runs a test on the PyTorch twins, and on the tuned path where there is a GPU."""
+    return request.param
