@@ -230,6 +230,9 @@ class Engine:
         else:
             if request.constraint:
                 request.constraint.advance(new)
+            self._speculator.check_pairing(
+                sequence.proposer, new[0], outcome.logprobs[0].logprob, _is_greedy(sequence)
+            )
             sequence.drafts = sequence.proposer.propose(
                 sequence.tokens, outcome.block, verified, accepted
             )
@@ -240,3 +243,12 @@ class Engine:
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         self._scheduler.remove(self._sequences.pop(sequence.request))
         self._updates.append(Update(sequence.request, finish_reason="error", error=error))
+
+
+def _is_greedy(sequence: Sequence) -> bool:
+    """Whether each token is simply the model's likeliest."""
+    params = sequence.params
+    steered = sequence.request.constraint or params.logit_bias or params.repetition_penalty != 1
+    return not (
+        steered or params.temperature or params.presence_penalty or params.frequency_penalty
+    )

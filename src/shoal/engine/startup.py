@@ -37,6 +37,8 @@ def start_engine(checkpoint: Checkpoint, settings: Settings, progress: Progress 
             drafter.spec.block - 1 if drafter else 0,
             settings.draft in ("auto", "lookup"),
             settings.fixed_drafts,
+            drafter.name if drafter else "",
+            checkpoint.drafter,
         )
         if gpu:
             warmup.warm_up(runner, progress)

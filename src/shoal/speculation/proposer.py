@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+MOST_DRAFTS = 63  # of one sequence in one round
+
 
 class Block(NamedTuple):
     """The drafter's guesses at the tokens that come next. Empty if it was not run."""
@@ -16,7 +18,7 @@ class Block(NamedTuple):
 class Proposer(Protocol):
     """Chooses one sequence's drafts."""
 
-    uses_drafter: bool  # fixed for the sequence: whether the drafter's context is kept up
+    uses_drafter: bool  # whether the drafter's context is kept up: once false, always false
     wanted: int  # how many drafts the next round should get from the drafter
 
     def propose(

@@ -1,0 +1,87 @@
+"""What one sequence's DFlash blocks are worth, and whether to go on asking for them."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect
+from collections.abc import Sequence
+
+from shoal.speculation.costs import Costs
+from shoal.speculation.odds import Odds
+from shoal.speculation.proposer import Block
+
+# A draft is graded by the drafter's confidence. Those after the first have grades of their own,
+# because the drafter rated them without knowing that the ones before them would be right.
+_EDGES = [math.log(edge) for edge in (0.04, 0.15, 0.3, 0.5, 0.7, 0.85, 0.95)]
+_PRIORS = [0.03, 0.1, 0.22, 0.4, 0.6, 0.78, 0.9, 0.97]
+
+_SHORT_BLOCK = 7  # each length asked for is another CUDA graph, so there is only one besides full
+_SHORT_AFTER_ROUNDS = 32
+_TRIAL_BLOCKS, _REMEMBERED_BLOCKS = 4, 16
+_FIRST_PAUSE = 4  # rounds
+_LONGEST_RETRY = 8  # rounds
+
+
+class BlockOdds:
+    """Holds each block against the tokens that follow it, whether or not it was verified."""
+
+    def __init__(self) -> None:
+        self.odds = Odds(_PRIORS * 2)
+        self.tokens: Sequence[int] = ()  # of the latest block
+        self._grades: list[int] = []
+
+    def judge(self, new: Sequence[int]) -> bool | None:
+        """Whether the first draft was right; None if there was no block."""
+        for token, draft, grade in zip(new, self.tokens, self._grades, strict=False):
+            self.odds.record(grade, token == draft)
+            if token != draft:
+                break
+        return new[0] == self.tokens[0] if self.tokens and new else None
+
+    def take(self, block: Block) -> list[float]:
+        """The chance that each of its drafts would be accepted."""
+        self.tokens = block.tokens
+        if not block.tokens:
+            return []
+        later = len(_PRIORS)
+        self._grades = [later + bisect(_EDGES, logprob) for logprob in block.logprobs]
+        self._grades[0] -= later
+        return self.odds.survival(self._grades)
+
+
+class Pace:
+    """Runs the drafter while it beats plain decoding, and ever more seldom once it does not."""
+
+    def __init__(self, full_block: int, costs: Costs) -> None:
+        self._full_block, self._costs = full_block, costs
+        self._blocks, self._tokens, self._drafts = 0, 1.0, 0.0  # the last two are means a round
+        self._short_rounds = 0
+        self._pause, self._waited, self._retried = _FIRST_PAUSE, 0, 0
+        self.paused = False
+
+    def record(self, drafts: int, tokens: float) -> None:
+        """The best length of a block, and the tokens that a round of it should give."""
+        self._blocks += 1
+        weight = 1 / min(self._blocks, _TRIAL_BLOCKS if self.paused else _REMEMBERED_BLOCKS)
+        self._tokens += weight * (tokens - self._tokens)
+        self._drafts += weight * (drafts - self._drafts)
+        self._short_rounds = self._short_rounds + 1 if drafts < _SHORT_BLOCK else 0
+
+    def wanted(self, was_right: bool | None, longest_pause: int) -> int:
+        """Drafts to ask of the next round, given how the last block's first draft did."""
+        as_plain = self._tokens * self._costs.verifying[0]
+        self.paused = (
+            self._blocks >= _TRIAL_BLOCKS and self._costs.drafting[round(self._drafts)] > as_plain
+        )
+        if not self.paused:
+            self._pause, self._waited = _FIRST_PAUSE, 0
+        elif was_right and self._retried < _LONGEST_RETRY:  # a retry lasts as long as its luck
+            self._retried += 1
+        elif self._waited < self._pause:
+            self._waited += 1
+            return 0
+        else:
+            self._pause, self._waited, self._retried = min(2 * self._pause, longest_pause), 0, 0
+        if self._short_rounds >= _SHORT_AFTER_ROUNDS:
+            return min(_SHORT_BLOCK, self._full_block)
+        return self._full_block

@@ -1,0 +1,113 @@
+"""What a round costs on this device, learnt from the rounds that it runs."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from shoal.speculation.proposer import MOST_DRAFTS
+
+# Where nothing is measured the guesses are hopeful, so that what might pay is tried, and measured.
+_ROW_SHARE = 0.1  # of a plain step, for each further row
+_DRAFT_PASS_SHARE = 0.1
+_PLAIN_SHARE = 0.6  # of a round that has one row and a draft pass
+
+_LEAST_SAMPLES, _MOST_SAMPLES = 3, 9
+_STALE_ROUNDS = 512  # after these a time is a guess again, since the load may have changed
+_REFIT_ROUNDS = 32
+_SHORT_CONTEXT = 4096
+
+
+class RoundCost(NamedTuple):
+    """What one round did, and how long it took, host time included."""
+
+    sequences: int
+    rows: int  # verified: one for each sequence and one for each draft
+    block_drafts: int  # asked of the drafter for each sequence
+    context: int  # of the longest sequence
+    seconds: float
+
+
+class Costs:
+    """The time of a round by its drafts a sequence, at the latest round's batch and context.
+
+    Only ratios mean anything: before the first measurement the unit is a plain step.
+    """
+
+    def __init__(self) -> None:
+        self._timings: dict[tuple[int, int], _Timings] = {}
+        self._current = _Timings()
+
+    @property
+    def verifying(self) -> Sequence[float]:
+        return self._current.verifying
+
+    @property
+    def drafting(self) -> Sequence[float]:
+        """With a draft pass as well."""
+        return self._current.drafting
+
+    def observe(self, cost: RoundCost) -> None:
+        key = cost.sequences, (cost.context // _SHORT_CONTEXT).bit_length()
+        if key not in self._timings:
+            self._timings[key] = _Timings()
+        self._current = self._timings[key]
+        if cost.seconds > 0:
+            self._current.add(cost.block_drafts > 0, cost.rows / cost.sequences, cost.seconds)
+
+
+class _Timings:
+    """Recent rounds of one batch size and context, in bands of 1, 2, 3-4, 5-8... rows."""
+
+    def __init__(self) -> None:
+        self._bands: dict[tuple[bool, int], deque[tuple[float, float]]] = {}  # seconds, rows
+        self._last_seen: dict[tuple[bool, int], int] = {}
+        self._rounds = 0
+        self._fit()
+
+    def add(self, drafting: bool, rows: float, seconds: float) -> None:
+        band = drafting, (round(rows) - 1).bit_length()
+        if band not in self._bands:
+            self._bands[band] = deque(maxlen=_MOST_SAMPLES)
+        samples = self._bands[band]
+        samples.append((seconds, rows))
+        self._rounds = self._last_seen[band] = self._rounds + 1
+        if len(samples) == _LEAST_SAMPLES or self._rounds % _REFIT_ROUNDS == 0:
+            self._fit()
+
+    def _fit(self) -> None:
+        points: dict[bool, list[tuple[float, float]]] = {False: [], True: []}
+        for band, samples in sorted(self._bands.items()):
+            if self._rounds - self._last_seen[band] > _STALE_ROUNDS:
+                del self._bands[band]
+            elif len(samples) >= _LEAST_SAMPLES:
+                # A low quantile, since capturing a graph or a busy caller only ever adds time.
+                seconds, rows = sorted(samples)[(len(samples) - 1) // 3]
+                points[band[0]].append((rows, seconds))
+        self.verifying = _curve(points[False] or [(1, 1.0)])
+        if not points[True]:
+            extra = _DRAFT_PASS_SHARE * self.verifying[0]
+            self.drafting = [seconds + extra for seconds in self.verifying]
+            return
+        self.drafting = _curve(points[True])
+        if not points[False]:
+            extra = (1 - _PLAIN_SHARE) * min(self.drafting)
+            self.verifying = [seconds - extra for seconds in self.drafting]
+
+
+def _curve(points: list[tuple[float, float]]) -> list[float]:
+    """Seconds for 0 to `MOST_DRAFTS` drafts, through points of (rows, seconds)."""
+    (first_rows, first), (last_rows, last) = points[0], points[-1]
+    plain = first / (1 + _ROW_SHARE * (first_rows - 1))
+    slope = _ROW_SHARE * plain
+    if last_rows > first_rows:
+        slope = max(min(slope, (last - first) / (last_rows - first_rows)), 0)
+    beyond = max(last_rows, MOST_DRAFTS + 1) + 1
+    curve = [plain]
+    corners = [(1, plain), *points, (beyond, last + slope * (beyond - last_rows))]
+    for (low, start), (high, end) in pairwise(corners):
+        for rows in range(len(curve) + 1, min(int(high), MOST_DRAFTS + 1) + 1):
+            curve.append(start + (end - start) * (rows - low) / (high - low))
+    return curve

@@ -1,0 +1,87 @@
+"""Drafts copied from the context: an agent mostly rewrites text that it has been shown."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import cycle, islice
+
+from shoal.speculation.ngrams import NgramIndex
+from shoal.speculation.odds import Odds
+from shoal.speculation.proposer import MOST_DRAFTS
+
+# A copy is graded by how many tokens it has matched so far.
+_PRIORS = {1: 0.2, 2: 0.35, 3: 0.5, 4: 0.6, 6: 0.7, 8: 0.8, 12: 0.87, 16: 0.92, 32: 0.96, 64: 0.98}
+_TOP_GRADE_FROM = max(_PRIORS)
+_GRADES = [bisect_right(list(_PRIORS), n) - 1 for n in range(_TOP_GRADE_FROM + MOST_DRAFTS)]
+
+_SETTLED = 16  # a copy that has matched this many tokens is followed without a look at others
+_RESUME_WITHIN = 48  # tokens past the place where a settled copy broke off
+_RESUME_CREDIT = 2  # in matched tokens: after an edit, the same text usually goes on
+
+
+class Lookup:
+    """Follows the earlier passage that best matches the end of one sequence.
+
+    Every new token shows whether the passage was right, verified or not, so learning costs no rows.
+    """
+
+    def __init__(self, prompt: Sequence[int]) -> None:
+        self._index, self._odds = NgramIndex(prompt), Odds(list(_PRIORS.values()))
+        self._length = len(prompt)
+        self._source = self._matched = 0  # the next token to copy, and how many before it agree
+        self._broke_at = self._broke_when = 0  # positions in the passage and in the reply
+
+    def advance(self, tokens: Sequence[int]) -> list[float]:
+        """Take in the new tokens. The chance that each draft of `copy` would be accepted."""
+        self._follow(tokens)
+        candidates = self._index.extend(tokens)
+        if self._matched < _SETTLED:
+            self._choose(tokens, candidates)
+        if not self._matched:
+            return []
+        first = min(self._matched, _TOP_GRADE_FROM)
+        return self._odds.survival(_GRADES[first : first + MOST_DRAFTS])
+
+    def copy(self, tokens: Sequence[int], count: int) -> list[int]:
+        """A passage that runs into the end of the text goes on repeating itself."""
+        if not self._matched:
+            return []
+        return list(islice(cycle(tokens[self._source : self._source + count]), count))
+
+    def _follow(self, tokens: Sequence[int]) -> None:
+        source, matched, record = self._source, self._matched, self._odds.record
+        for at in range(self._length, len(tokens)) if matched else ():
+            right = tokens[at] == tokens[source]
+            record(_GRADES[min(matched, _TOP_GRADE_FROM)], right)
+            if not right:
+                if matched >= _SETTLED:
+                    self._broke_at, self._broke_when = source, at
+                matched = 0
+                break
+            source, matched = source + 1, matched + 1
+        self._source, self._matched, self._length = source, matched, len(tokens)
+
+    def _choose(self, tokens: Sequence[int], candidates: list[int]) -> None:
+        for source in candidates:
+            if source and not (self._matched and source == self._source):
+                self._consider(source, _agreement(tokens, source))
+        if self._broke_at and len(tokens) - self._broke_when < _RESUME_WITHIN:
+            nearby = tokens[self._broke_at : min(self._broke_at + _RESUME_WITHIN, len(tokens) - 1)]
+            offset = 0
+            for _ in range(min(nearby.count(tokens[-1]), 3)):
+                offset = nearby.index(tokens[-1], offset) + 1
+                source = self._broke_at + offset
+                self._consider(source, _agreement(tokens, source) + _RESUME_CREDIT)
+
+    def _consider(self, source: int, matched: int) -> None:
+        if matched > self._matched:
+            self._source, self._matched = source, matched
+
+
+def _agreement(tokens: Sequence[int], source: int) -> int:
+    """How many tokens before `source` equal those that end the text, up to `_SETTLED`."""
+    count, most = 0, min(source, _SETTLED)
+    while count < most and tokens[source - 1 - count] == tokens[-1 - count]:
+        count += 1
+    return count
