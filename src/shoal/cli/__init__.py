@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from shoal.cli.bench import bench
 from shoal.cli.launch import launch
 from shoal.cli.run import run
 from shoal.cli.serve import serve
@@ -25,6 +26,7 @@ app = typer.Typer(
 app.command()(run)
 app.command()(serve)
 app.command()(launch)
+app.add_typer(bench, name="bench")
 
 
 def _show_version(asked: bool) -> None:

@@ -1,0 +1,92 @@
+"""`shoal bench`: how fast the engine runs on this machine."""
+
+from __future__ import annotations
+
+import json
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Column, Table
+
+from shoal.cli.loading import loaded
+from shoal.cli.options import with_settings
+from shoal.cli.progress import ProgressDisplay
+from shoal.engine.settings import Settings
+from shoal.errors import ShoalError
+
+_LEAST_CONTEXT = 128
+
+bench = typer.Typer()
+
+
+@bench.callback(invoke_without_command=True)
+@with_settings
+def speed(
+    invocation: typer.Context,
+    settings: Settings,
+    synthetic: Annotated[
+        Path | None,
+        typer.Option(help="Time a random Laguna XS and drafter, kept in this folder (21 GB)."),
+    ] = None,
+    repeats: Annotated[int, typer.Option(min=1, max=100, help="Requests for each figure.")] = 3,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Time steps, rounds and prefill beside their floor, and check that drafts change nothing."""
+    if invocation.invoked_subcommand:
+        return
+    if synthetic:
+        from shoal.bench.synthetic import write_synthetic
+
+        with ProgressDisplay() as progress:
+            model, drafter = write_synthetic(synthetic, progress=progress)
+        settings = replace(
+            settings, model=model, draft=drafter if settings.draft == "auto" else settings.draft
+        )
+    report = _measure(settings, repeats) | {"synthetic": bool(synthetic)}
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        _show(report)
+    if not all(report["same_with_drafts"].values()):
+        raise ShoalError("Drafting changed the output. Please report this, with the lines above.")
+
+
+def _measure(settings: Settings, repeats: int) -> dict[str, Any]:
+    from shoal.bench.floor import copy_bandwidth
+    from shoal.bench.timing import Timer
+    from shoal.engine.device import choose_device
+
+    bandwidth = copy_bandwidth(choose_device(settings.device))  # while there is memory to spare
+    began = time.perf_counter()
+    with loaded(settings) as llm:
+        load_s = time.perf_counter() - began
+        if llm.engine.context < _LEAST_CONTEXT:
+            raise ShoalError(
+                f"Timing needs room for replies. Use --context {_LEAST_CONTEXT} or more."
+            )
+        timer = Timer(llm.engine, llm.checkpoint, bandwidth, repeats)
+        return {
+            "engine": llm.engine.summary,
+            "load_s": load_s,
+            "copy_gb_s": bandwidth / 1e9,
+            "figures": [asdict(figure) for figure in timer.figures()],
+            "same_with_drafts": dict(timer.drafting_changes_nothing()),
+        }
+
+
+def _show(report: dict[str, Any]) -> None:
+    numbers = (Column(title, justify="right") for title in ("ms", "floor, ms", "experts a layer"))
+    table = Table("", *numbers, box=None)
+    for figure in report["figures"]:
+        cells = zip((figure["ms"], figure["floor_ms"], figure["experts"]), (3, 2, 1), strict=True)
+        table.add_row(figure["name"], *("" if x is None else f"{x:.{n}f}" for x, n in cells))
+    Console().print(table)
+    print(f"Loaded in {report['load_s']:.1f} s. Copy bandwidth {report['copy_gb_s']:,.0f} GB/s.")
+    for name, same in report["same_with_drafts"].items():
+        print(f"With and without drafts, {name}: {'identical' if same else 'DIFFERENT'}.")
+    if report["synthetic"]:
+        print("The weights are random: times are true, and say nothing of acceptance.")
