@@ -59,7 +59,7 @@ def plan_memory(
         if context >= (asked or min(enough, wanted)):
             least = cdiv(context, PAGE_TOKENS)
             pools = range(least, least * settings.max_concurrent + 1)
-            fit = bisect_right(pools, budget, key=lambda n: sizes.plan(context, n).nbytes)  # noqa: B023
+            fit = bisect_right(pools, budget, key=lambda n: sizes.plan(context, n).nbytes)
             return sizes.plan(context, pools[fit - 1])
 
     tokens = asked or min(_LEAST_CONTEXT, wanted)

@@ -75,7 +75,7 @@ class Scheduler:
         sequence.slot, sequence.pages = -1, []
 
     def next_chunk(self) -> tuple[Sequence, int] | None:
-        """A sequence to prefill, and where the chunk ends: on a fixed grid, so its bits are fixed."""
+        """A sequence to prefill, and where the chunk ends: on a grid, so its bits are fixed."""
         for sequence in self.running:
             if not sequence.decoding:
                 size = self.limits.chunk_tokens

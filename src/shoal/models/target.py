@@ -1,4 +1,4 @@
-"""A target model: Laguna, or Llama, which is Laguna without gates, head norms, windows or experts."""
+"""A target model: Laguna, or Llama, which lacks its gates, head norms, windows or experts."""
 
 from __future__ import annotations
 

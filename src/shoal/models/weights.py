@@ -90,10 +90,10 @@ class Weights:
         first, encoding = sources[0], sources[0].encoding
         *_, rows, columns = first.shape
         experts, band_rows = first.rows // rows, TILE_ROWS // len(sources)
-        if self._widen and experts == 1:
-            encoding = Encoding.F32
-        elif self._shrink_to and not encoding.quantised and columns % 32 == 0:
+        if self._shrink_to and not encoding.quantised and columns % 32 == 0:
             encoding = self._shrink_to
+        elif self._widen and experts == 1:
+            encoding = Encoding.F32
         held_rows = rows if len(sources) == 1 else cdiv(rows, band_rows) * TILE_ROWS
         matrix = Matrix.zeros(encoding, held_rows, columns, experts, self.device)
         self.nbytes += matrix.bands.nbytes

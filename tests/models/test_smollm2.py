@@ -1,0 +1,55 @@
+"""Learned weights: SmolLM2-135M-Instruct against transformers in float32."""
+
+import os
+
+import pytest
+import torch
+from huggingface_hub import try_to_load_from_cache
+from transformers import AutoTokenizer
+
+from shoal.engine.settings import DEFAULT_MODEL
+from tests.engine.support import generate, started
+from tests.models.comparison import Bounds, Comparison, assert_small
+
+BOUNDS = {"cpu": Bounds(5e-5, 1e-3), "cuda": Bounds(0.03, 0.4)}
+QUESTION = "Write a Python function that reverses a string, and explain how it works."
+
+
+@pytest.fixture(scope="module")
+def folder():
+    if folder := os.environ.get("SHOAL_TEST_SMOLLM2"):
+        return folder
+    weights = try_to_load_from_cache(DEFAULT_MODEL, "model.safetensors")
+    if not isinstance(weights, str):
+        pytest.skip(f"{DEFAULT_MODEL} is not in the hub cache; `make run` fetches it")
+    return weights.removesuffix("model.safetensors")
+
+
+@pytest.fixture(scope="module")
+def comparison(folder, device):
+    with started(folder, device) as engine:
+        yield Comparison(engine, folder, device)
+
+
+@pytest.fixture(scope="module")
+def prompt(folder):
+    return AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        [{"role": "user", "content": QUESTION}], add_generation_prompt=True, return_dict=False
+    )
+
+
+def test_greedy_tokens_are_the_likeliest_under_transformers(comparison, prompt, device):
+    reply = generate(comparison.engine, prompt, max_tokens=24).tokens
+    expected = comparison.expected(prompt + reply[:-1])[0][-len(reply) :]
+    if device == "cpu":
+        assert reply == expected.argmax(1).tolist()
+    shortfall = (expected.amax(1) - expected[range(len(reply)), reply]).max()
+    assert shortfall <= BOUNDS[device].worst
+
+
+def test_log_probabilities_match(comparison, prompt, device, record_property):
+    tokens = prompt * 3
+    expected = comparison.expected(tokens[:-1])[0][range(len(tokens) - 1), tokens[1:]]
+    errors = (torch.tensor(comparison.engine.score(tokens)) - expected).abs()
+    assert_small(errors, BOUNDS[device], record_property, "prefill")
+    assert_small(comparison.decode_errors(prompt, 8), BOUNDS[device], record_property, "decode")
