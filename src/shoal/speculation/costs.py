@@ -86,7 +86,7 @@ class _Timings:
                 # A low quantile, since capturing a graph or a busy caller only ever adds time.
                 seconds, rows = sorted(samples)[(len(samples) - 1) // 3]
                 points[band[0]].append((rows, seconds))
-        self.verifying = _curve(points[False] or [(1, 1.0)])
+        self.verifying = _curve(points[False] or [(1, 1.0), (2, 1 + _ROW_SHARE)])
         if not points[True]:
             extra = _DRAFT_PASS_SHARE * self.verifying[0]
             self.drafting = [seconds + extra for seconds in self.verifying]
@@ -101,9 +101,9 @@ def _curve(points: list[tuple[float, float]]) -> list[float]:
     """Seconds for 0 to `MOST_DRAFTS` drafts, through points of (rows, seconds)."""
     (first_rows, first), (last_rows, last) = points[0], points[-1]
     plain = first / (1 + _ROW_SHARE * (first_rows - 1))
-    slope = _ROW_SHARE * plain
+    slope = 0.0
     if last_rows > first_rows:
-        slope = max(min(slope, (last - first) / (last_rows - first_rows)), 0)
+        slope = max(min(_ROW_SHARE * plain, (last - first) / (last_rows - first_rows)), 0)
     beyond = max(last_rows, MOST_DRAFTS + 1) + 1
     curve = [plain]
     corners = [(1, plain), *points, (beyond, last + slope * (beyond - last_rows))]

@@ -31,8 +31,8 @@ class Odds:
 
     def fade(self) -> None:
         """Let what comes next count for more, after a gap in the record."""
-        self._right = [right / 2 for right in self._right]
-        self._seen = [seen / 2 for seen in self._seen]
+        self._right = [right * 0.8 for right in self._right]
+        self._seen = [seen * 0.8 for seen in self._seen]
 
     def survival(self, grades: Iterable[int]) -> list[float]:
         """The chance that each draft is accepted, as far as there is any to speak of."""
