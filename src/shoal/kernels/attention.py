@@ -63,7 +63,7 @@ def _attend_kernel(
         at = keys_at + next_page.to(tl.int64) * (PAGE_TOKENS * DIM)
         next_page = tl.load(table + (number + SPLITS) % table_width)
         keys, values = tl.load(at, d < DIM, 0.0), tl.load(at + KV_HEADS * plane, d < DIM, 0.0)
-        scores = dot_bf16(q, keys.T, tl.zeros((BLOCK_M, PAGE_TOKENS), tl.float32)) * SCALE
+        scores = dot_bf16(q, tl.trans(keys), tl.zeros((BLOCK_M, PAGE_TOKENS), tl.float32)) * SCALE
         position = (number * PAGE_TOKENS + t)[None, :]
         scores = tl.where((position >= oldest) & (position <= newest), scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -105,7 +105,7 @@ def _shape(rows: int, window: int | None) -> tuple[int, int, int, int]:
     """Splits, rows x heads in a tile, warps and stages."""
     if rows > MAX_ROUND_ROWS:
         return 1, 128, 8, 3
-    return (8, 64, 4, 2) if window else (32, 64, 4, 2)
+    return 8 if window else 32, 16 if rows == 1 else 32, 4, 2
 
 
 def attend(
@@ -115,6 +115,7 @@ def attend(
     rows, heads, dim = queries.heads.shape
     _, kv_heads, pages, _, _ = kv.pool.shape
     splits, block_m, warps, stages = _shape(rows, window)
+    block_m = max(block_m, triton.next_power_of_2(heads // kv_heads))
     tiles = cdiv(batch.span_rows, block_m // (heads // kv_heads))
     out = Operand.empty(rows, heads * dim, batch.counters)
     sizes = {"HEADS": heads, "DIM": dim, "SPLITS": splits}

@@ -8,7 +8,11 @@ takes the offset away exactly, and a second applies the scale. Words have the ax
 import triton
 import triton.language as tl
 
+from shoal.checkpoint.tensors import Encoding
 from shoal.kernels.primitives import and_or, fma2, halves, spread, word
+
+Q4_0, Q8_0 = tl.constexpr(Encoding.Q4_0.number), tl.constexpr(Encoding.Q8_0.number)
+Q5_K, Q6_K = tl.constexpr(Encoding.Q5_K.number), tl.constexpr(Encoding.Q6_K.number)
 
 MAGIC = tl.constexpr(0x64006400)  # (1024, 1024)
 ONE = tl.constexpr(0x3C003C00)
@@ -133,7 +137,7 @@ def load_weights(
     bands: tl.tensor, first_band: tl.tensor, chunk: tl.tensor, columns: tl.tensor,
     ENCODING: tl.constexpr, WORDS: tl.constexpr, TILES: tl.constexpr, CHUNKS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Weights [16 * TILES, 64 * CHUNKS] from column 64 * chunk on: float16 if they are quantised."""
+    """Weights [16 * TILES, 64 * CHUNKS] from column 64 * chunk on; float16 if quantised."""
     if WORDS == 0:
         row, column = tl.arange(0, 16 * TILES)[:, None], 64 * chunk + tl.arange(0, 64 * CHUNKS)
         first = bands + first_band.to(tl.int64) * 16 * columns
@@ -143,14 +147,14 @@ def load_weights(
         first = bands + first_band.to(tl.int64) * stride + chunk // 4 * WORDS
         i = tl.arange(0, CHUNKS * TILES)[:, None]  # tile varies fastest: a warp keeps its own rows
         tile, c = first + i % TILES * stride, (0 if CHUNKS == 4 else chunk % 4) + i // TILES
-        if ENCODING == "Q6_K":
+        if ENCODING == Q6_K:
             top, bottom = _q6_k(tile, c)
-        elif ENCODING == "Q4_0":
+        elif ENCODING == Q4_0:
             top, bottom = _q4_0(tile, c)
-        elif ENCODING == "Q8_0":
+        elif ENCODING == Q8_0:
             top, bottom = _q8_0(tile, c)
         else:
-            top, bottom = _q4_k_or_q5_k(first, tile, c, stride, TILES, ENCODING == "Q5_K")
+            top, bottom = _q4_k_or_q5_k(first, tile, c, stride, TILES, ENCODING == Q5_K)
         w = tl.join(halves(top), halves(bottom)).reshape(CHUNKS, TILES, 8, 4, 4, 2, 2, 2)
         # c tile g t sj p e half -> (tile half g) (c sj t p e): this only renames registers.
         weights = w.permute(1, 7, 2, 0, 4, 3, 5, 6).reshape(16 * TILES, 64 * CHUNKS)

@@ -47,12 +47,13 @@ def noting() -> Iterator[list[Launch]]:
         _noted.reset(token)
 
 
-def compile_ahead(launches: Sequence[Launch], progress: Progress) -> None:
+def compile_ahead(launches: Sequence[Launch], progress: Progress) -> list[Any]:
     """Compile on every core, or find in Triton's cache, each kernel that the launches need."""
     distinct = {repr(each): each for each in launches}.values()
-    with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool:
-        with triton.AsyncCompileMode(pool) as compiling:
-            kernels = [k.warmup(*args, grid=(1,), **options) for k, args, options in distinct]
-            for done, _ in enumerate(as_completed(compiling.raw_futures), 1):
-                progress("Compiling kernels", done, len(compiling.raw_futures))
-    del kernels
+    threads = min(16, len(os.sched_getaffinity(0)))
+    with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool) as compiling:
+        for kernel, args, options in distinct:
+            kernel.warmup(*args, grid=(1,), **options)
+        for done, _ in enumerate(as_completed(compiling.raw_futures), 1):
+            progress("Compiling kernels", done, len(compiling.raw_futures))
+    return [future.result() for future in compiling.raw_futures]

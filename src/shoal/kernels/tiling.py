@@ -25,11 +25,11 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
 
-    def reading(self, matrix: Matrix) -> tuple[str, int, int]:
+    def reading(self, matrix: Matrix) -> tuple[int, int, int]:
         """How a program reads a matrix: its encoding, words in a tile (0 for floats), chunks."""
         if matrix.encoding.quantised:
-            return matrix.encoding.name, tile_words(matrix.encoding), self.chunks
-        return matrix.encoding.name, 0, min(self.chunks, 2)
+            return matrix.encoding.number, tile_words(matrix.encoding), self.chunks
+        return matrix.encoding.number, 0, min(self.chunks, 2)
 
 
 def item_size(rows: int) -> int:

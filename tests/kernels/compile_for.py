@@ -1,0 +1,114 @@
+"""Compiles what real models launch for a named GPU, without one, and prints a line of JSON each.
+
+    python -m tests.kernels.compile_for 86
+
+It needs a process of its own, since a process with Triton's interpreter on cannot compile.
+"""
+
+import json
+import re
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from shoal.checkpoint.shapes import draft_shapes, model_shapes
+from shoal.checkpoint.spec import DraftSpec, ExpertsSpec, LayerSpec, ModelSpec, Rope
+from shoal.checkpoint.tensors import Encoding, StoredTensor
+from shoal.engine.runner import Runner
+from shoal.engine.warmup import launches
+from shoal.kernels.launch import compile_ahead
+from shoal.kernels.tuned import Tuned
+from shoal.kv.cache import Capacity
+from shoal.models.dflash import DFlash
+from shoal.models.target import Target
+from shoal.models.weights import Weights
+from shoal.progress import silent
+
+META = torch.device("meta")
+HALF, WHOLE = Rope((1.0,) * 32), Rope((1.0,) * 64)
+
+
+def laguna(width, sliding_heads, dense, expert, chosen):
+    experts = ExpertsSpec(256, chosen, 2.5)
+    sliding = LayerSpec(sliding_heads, WHOLE, 512, expert, experts)
+    layers = (LayerSpec(48, HALF, None, dense), sliding, sliding)
+    target = ModelSpec("laguna", width, 100_352, 8, 128, 1e-6, 262_144, layers, True, True)
+    body = replace(
+        target, architecture="dflash", layers=(LayerSpec(sliding_heads, WHOLE, 512, dense),)
+    )
+    return target, DraftSpec(body, (0, 1, 1, 2, 2), 16, 12, True)
+
+
+def weights_of(spec, encoding):
+    shapes = draft_shapes(spec) if isinstance(spec, DraftSpec) else model_shapes(spec, tied=False)
+    return Weights(
+        {
+            name: StoredTensor(shape, Encoding.F32 if len(shape) == 1 else encoding(name), ())
+            for name, shape in shapes.items()
+        },
+        META,
+    )
+
+
+def q4_k_m(name):
+    wide = name == "output" or re.match(r"blk\.[01]\.(attn_v|ffn_down)", name)
+    return Encoding.F32 if "inp" in name else Encoding.Q6_K if wide else Encoding.Q4_K
+
+
+def with_q8_0_attention(name):
+    return Encoding.F32 if "inp" in name else Encoding.Q4_K if "exps" in name else Encoding.Q8_0
+
+
+def q5_k_with_f16_attention(name):
+    return Encoding.F32 if "inp" in name else Encoding.F16 if "attn" in name else Encoding.Q5_K
+
+
+def lucebox_drafter(name):
+    return (
+        Encoding.Q8_0 if name == "fc" else Encoding.BF16 if "attn_gate" in name else Encoding.Q4_0
+    )
+
+
+def models():
+    smollm = ModelSpec(
+        "llama", 576, 49_152, 3, 64, 1e-5, 8192, (LayerSpec(9, HALF, None, 1536),) * 2, False, False
+    )
+    yield *laguna(2048, 64, 8192, 512, 8), q4_k_m, lucebox_drafter
+    yield *laguna(3072, 72, 12288, 1024, 10), with_q8_0_attention, lambda _: Encoding.BF16
+    yield smollm, None, lambda _: Encoding.BF16, None
+    yield laguna(2048, 64, 8192, 512, 8)[0], None, q5_k_with_f16_attention, None
+
+
+def main(arch):
+    card = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", arch, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+    )
+    triton.runtime.driver.set_active(card)
+    noted = []
+    for spec, draft, encoding, draft_encoding in models():
+        target = Target(Tuned(), weights_of(spec, encoding), spec)
+        drafter = draft and DFlash(target, weights_of(draft, draft_encoding), draft)
+        noted += launches(Runner(target, drafter, Capacity(4, 8192, 128, 4096), META))
+    for kernel in compile_ahead(noted, silent):
+        ptx, constants = kernel.asm["ptx"], str(list(kernel.src.constants.values()))
+        loop = ptx[ptx.find("mma.sync") : ptx.rfind("mma.sync")]
+        report = {
+            "kernel": f"{kernel.name} {constants}",
+            "shared_bytes": kernel.metadata.shared,
+            "binary_bytes": len(kernel.asm["cubin"]),
+            "quantised": "mma.sync" in ptx and "'Q" in constants,
+            "operand_width_4": "kWidth = 4" in kernel.asm["ttgir"],
+            "shuffles": loop.count("shfl.sync"),
+            "path": kernel.metadata_group[f"{kernel.name}.cubin"],
+        }
+        print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,53 @@
+"""Inputs for kernel tests, which run on the GPU if there is one and in the interpreter if not."""
+
+import gguf
+import torch
+
+from shoal.bench.synthetic_blocks import random_blocks
+from shoal.engine.rounds import Span, describe
+from shoal.kernels.batch import Batch, Counters
+from shoal.kernels.matrix import Matrix
+from shoal.kernels.tuned import Tuned
+from shoal.kernels.twins import Twins
+
+GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if GPU else "cpu")
+tuned, twins = Tuned(), Twins()
+
+
+def randn(*shape):
+    return torch.randn(*shape).to(DEVICE)
+
+
+def counters():
+    return Counters(DEVICE)
+
+
+def operand(values):
+    return tuned.join([values], None, 0.0, counters())
+
+
+def matrix_and_weights(encoding, rows, columns, experts=1, seed=0):
+    """A matrix, and its weights [experts, rows, columns] as the gguf package decodes them."""
+    held = -(-rows // 16) * 16
+    data = random_blocks(encoding, (experts * held, columns), std=columns**-0.5, seed=seed)
+    matrix = Matrix.zeros(encoding, rows, columns, experts, DEVICE)
+    matrix.write(0, torch.tensor(data, device=DEVICE), encoding)
+    weights = gguf.dequantize(data, gguf.GGMLQuantizationType(encoding.number))
+    return matrix, torch.tensor(weights, device=DEVICE).view(experts, held, columns)[:, :rows]
+
+
+def batch_of(*spans, dead=0, empty_spans=0):
+    """Each span is (slot, first position, its tokens or how many)."""
+    spans = [Span(s, p, [0] * n if isinstance(n, int) else n) for s, p, n in spans]
+    rows = sum(len(span.tokens) for span in spans) + dead
+    words = describe(spans, rows, len(spans) + empty_spans)
+    return Batch.over(torch.tensor(words, dtype=torch.int32, device=DEVICE), rows, rows)
+
+
+def assert_near(actual, expected, tolerance):
+    """Row by row, so that one large row cannot hide a wrong small one."""
+    actual, expected = actual.double().flatten(1), expected.double().flatten(1)
+    assert actual.shape == expected.shape
+    error = ((actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-20)).max()
+    assert error < tolerance, f"relative error {error:.2e}"

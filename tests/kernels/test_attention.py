@@ -1,0 +1,77 @@
+import pytest
+import torch
+
+from shoal.kernels.batch import PagedKV, Queries
+from tests.conftest import needs_gpu
+from tests.kernels.support import DEVICE, GPU, assert_near, batch_of, randn, tuned, twins
+
+BFLOAT16 = 8e-3 if GPU else 2e-2  # the interpreter truncates where a GPU rounds
+
+
+def paged(kv_heads, dim, width):
+    """Two slots whose pages lie in a shuffled order."""
+    table = torch.randperm(2 * width).view(2, width).int().to(DEVICE)
+    return PagedKV(randn(2, kv_heads, 2 * width, 64, dim).bfloat16(), table)
+
+
+@pytest.mark.parametrize(
+    ("heads", "dim", "rotated", "interleaved", "laguna"),
+    [(6, 128, 64, False, True), (9, 64, 64, True, False), (4, 80, 80, False, True), (0, 128, 128, False, True)],
+)  # fmt: skip
+def test_rope_writes_the_twins_queries_gates_and_cache(heads, dim, rotated, interleaved, laguna):
+    batch = batch_of((1, 62, 4), (0, 260_000, 1), dead=1)
+    outputs = (heads + 2) * dim + laguna * heads
+    projected, gains = 4 * randn(6, 3, outputs), randn(2, dim) if laguna else None
+    frequencies = (1e4 ** -torch.linspace(0, 1, rotated // 2)).to(DEVICE)
+    before = paged(1, dim, 3)
+
+    def run(ops):
+        kv = before._replace(pool=before.pool.to(ops.kv_type, copy=True))
+        turns = ops.turns(batch.positions, frequencies, 1.3, interleaved, dim)
+        return ops.rope(projected, heads, gains, 1e-6, turns, batch, kv), kv.pool.flatten(0, 3)
+
+    (actual, pool), (expected, expected_pool) = run(tuned), run(twins)
+    assert (expected_pool != before.pool.flatten(0, 3)).any(1).sum() == 2 * 5
+    assert_near(pool, expected_pool, BFLOAT16)
+    if heads:
+        assert_near(actual.heads, expected.heads, BFLOAT16)
+        torch.testing.assert_close(actual.gates, expected.gates, rtol=5e-4, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("group", "dim", "window", "causal", "width", "spans"),
+    [
+        (6, 128, None, True, 40, [(1, 2300, 2), (0, 0, 12)]),
+        (9, 128, 512, True, 9, [(0, 1020, 9), (1, 70, 1)]),
+        (3, 64, None, False, 3, [(0, 60, 16)]),
+        (2, 80, 32, False, 2, [(1, 120, 16)]),
+        (8, 128, 100, True, 7, [(1, 192, 140)]),
+        (3, 64, None, True, 4, [(0, 64, 131)]),
+    ],
+)
+def test_attention_matches_its_twin(group, dim, window, causal, width, spans):
+    batch, kv = batch_of(*spans, dead=int(spans[0][2] < 64), empty_spans=1), paged(2, dim, width)
+    kv.pool[1, :, :, 5, 0] = 1e6
+    gates = randn(batch.rows, 2 * group).exp() if dim > 64 else None
+    queries = Queries(randn(batch.rows, 2 * group, dim).bfloat16(), gates)
+    actual, expected = (
+        ops.attend(queries, kv, window, causal, batch).values().unflatten(1, (-1, dim))
+        for ops in (tuned, twins)
+    )
+    assert_near(actual[..., 0], expected[..., 0], BFLOAT16)
+    assert_near(actual[..., 1:], expected[..., 1:], BFLOAT16)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("group", "window"), [(6, None), (9, 512)])
+def test_a_rows_attention_has_the_same_bits_in_any_span(group, window):
+    kv, start = paged(2, 128, 80), 4090
+    q, gates = randn(64, 2 * group, 128).bfloat16(), randn(64, 2 * group).exp()
+
+    def attend(first, rows):
+        queries = Queries(q[first : first + rows].clone(), gates[first : first + rows].clone())
+        return tuned.attend(queries, kv, window, True, batch_of((1, start + first, rows))).planes
+
+    alone = torch.cat([attend(i, 1) for i in range(64)])
+    for first, rows in ((0, 64), (3, 16), (5, 7)):
+        assert torch.equal(attend(first, rows), alone[first : first + rows])

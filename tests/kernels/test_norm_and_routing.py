@@ -1,0 +1,63 @@
+import pytest
+import torch
+from torch.nn.functional import rms_norm
+
+from shoal.kernels.batch import Addend
+from tests.kernels.support import assert_near, batch_of, counters, randn, tuned, twins
+
+
+@pytest.mark.parametrize("width", [128, 576])
+@pytest.mark.parametrize("kind", ["nothing", "slabs", "experts"])
+def test_parts_are_added_to_the_stream_and_the_sum_is_normalised(width, kind):
+    stream, parts, mix, gain = randn(3, width), randn(3, 5, width), randn(3, 5), randn(width)
+    stream[1, 3], gain[3] = 1e6, 1e5
+    addend, total = {
+        "nothing": (None, stream),
+        "slabs": (Addend(parts), stream + parts.sum(1)),
+        "experts": (Addend(parts, mix), stream + torch.einsum("rpw,rp->rw", parts, mix)),
+    }[kind]
+    for ops in (twins, tuned):
+        summed, normed = ops.add_norm(stream, addend, gain, 1e-6, counters())
+        assert_near(summed, total, 1e-6)
+        assert_near(normed.values(), rms_norm(total, [width], gain, 1e-6), 1e-3)
+
+
+def test_a_dead_rows_unwritten_experts_add_nothing():
+    stream, parts = randn(1, 128), randn(1, 3, 128) * torch.nan
+    for ops in (twins, tuned):
+        summed, _ = ops.add_norm(stream, Addend(parts, 0 * randn(1, 3)), randn(128), 0, counters())
+        assert torch.equal(summed, stream)
+
+
+def test_pieces_are_normalised_one_by_one_and_joined():
+    pieces, gains, parts = list(randn(3, 2, 96)), list(randn(3, 96)), randn(2, 4, 96)
+    normed = torch.cat([rms_norm(p, [96], g, 1e-6) for p, g in zip(pieces, gains, strict=True)], 1)
+    for ops in (twins, tuned):
+        assert_near(ops.join(pieces, gains, 1e-6, counters()).values(), normed, 1e-3)
+        assert_near(ops.join(pieces, None, 1e-6, counters()).values(), torch.cat(pieces, 1), 1e-3)
+        expected = rms_norm(parts.sum(1), [96], gains[0], 1e-6)
+        assert_near(ops.norm(parts, gains[0], 1e-6), expected, 1e-5)
+
+
+@pytest.mark.parametrize(("experts", "chosen"), [(256, 8), (14, 10)])
+def test_routing_matches_its_twin_and_lists_each_live_pair_once(experts, chosen):
+    batch, logits = batch_of((0, 5, 10), dead=2), randn(12, 2, experts)
+    bias = randn(experts) - 1  # some keys are negative
+    routing = tuned.route(logits, bias, chosen, 2.5, batch)
+    expected = twins.route(logits, bias, chosen, 2.5, batch)
+    assert torch.equal(routing.ids, expected.ids)
+    torch.testing.assert_close(routing.mix, expected.mix)
+
+    size, items, members, counts = routing.work
+    served = [
+        (pair, expert)
+        for expert, first in items[: counts[-1]].tolist()
+        for pair in members[expert, first : min(first + size, counts[expert])].tolist()
+    ]
+    assert sorted(served) == list(enumerate(expected.ids[:10].flatten().tolist()))
+
+
+def test_tied_experts_go_to_the_lower_number():
+    logits, batch = 0 * randn(1, 1, 16), batch_of((0, 0, 1))
+    for ops in (twins, tuned):
+        assert ops.route(logits, logits[0, 0], 3, 1.0, batch).ids.tolist() == [[0, 1, 2, 16]]
