@@ -16,7 +16,8 @@ from tests.models.drafting import draft_logits
 from tests.shared_data import shared_path
 
 VOCAB, DRAFTS, LEARNED = 384, 15, 128
-BOUNDS = {"cpu": Bounds(1e-5, 2e-4), "cuda": Bounds(0.004, 0.06)}
+# 16-bit rounding gives 0.004 and 0.1. The subtlest misreading, a bidirectional block, 0.04 and 2.3.
+BOUNDS = {"cpu": Bounds(1e-5, 2e-4), "cuda": Bounds(0.012, 0.35)}
 
 
 @pytest.fixture(scope="module")
