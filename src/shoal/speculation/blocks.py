@@ -6,7 +6,7 @@ import math
 from bisect import bisect
 from collections.abc import Sequence
 
-from shoal.speculation.costs import Costs
+from shoal.speculation.costs import Costs, best_length
 from shoal.speculation.odds import Odds
 from shoal.speculation.proposer import Block
 
@@ -17,7 +17,8 @@ _PRIORS = [0.03, 0.1, 0.22, 0.4, 0.6, 0.78, 0.9, 0.97]
 
 _SHORT_BLOCK = 7  # each length asked for is another CUDA graph, so there is only one besides full
 _SHORT_AFTER_ROUNDS = 32
-_TRIAL_BLOCKS, _REMEMBERED_BLOCKS = 4, 16
+_FULL_BLOCK_GAIN = 1.02  # below which it does not repay its longer pass
+_TRIAL_BLOCKS, _PAUSED_BLOCKS, _REMEMBERED_BLOCKS = 4, 7, 31
 _FIRST_PAUSE = 4  # rounds
 _LONGEST_RETRY = 8  # rounds
 
@@ -59,13 +60,18 @@ class Pace:
         self._pause, self._waited, self._retried = _FIRST_PAUSE, 0, 0
         self.paused = False
 
-    def record(self, drafts: int, tokens: float) -> None:
+    def weigh(self, survival: list[float]) -> tuple[int, float]:
         """The best length of a block, and the tokens that a round of it should give."""
+        drafts, tokens = best_length(survival, self._costs.drafting)
         self._blocks += 1
-        weight = 1 / min(self._blocks, _TRIAL_BLOCKS if self.paused else _REMEMBERED_BLOCKS)
+        # Later blocks weigh more, since the first were rated before anything was known.
+        weight = 2 / (1 + min(self._blocks, _PAUSED_BLOCKS if self.paused else _REMEMBERED_BLOCKS))
         self._tokens += weight * (tokens - self._tokens)
         self._drafts += weight * (drafts - self._drafts)
-        self._short_rounds = self._short_rounds + 1 if drafts < _SHORT_BLOCK else 0
+        self._short_rounds += 1
+        if drafts >= _SHORT_BLOCK and self._full_block_pays(survival):
+            self._short_rounds = 0
+        return drafts, tokens
 
     def wanted(self, was_right: bool | None, longest_pause: int) -> int:
         """Drafts to ask of the next round, given how the last block's first draft did."""
@@ -85,3 +91,13 @@ class Pace:
         if self._short_rounds >= _SHORT_AFTER_ROUNDS:
             return min(_SHORT_BLOCK, self._full_block)
         return self._full_block
+
+    def _full_block_pays(self, survival: list[float]) -> bool:
+        """Drafts that a short block lacks are taken to fall off as those it has."""
+        seconds, chances = self._costs.drafting, list(survival)
+        chance = survival[-1] ** (1 / len(survival))
+        while len(chances) < self._full_block:
+            chances.append(chances[-1] * chance)
+        drafts, tokens = best_length(chances, seconds)
+        short_rate = (1 + sum(survival[:_SHORT_BLOCK])) / seconds[_SHORT_BLOCK]
+        return tokens / seconds[drafts] > _FULL_BLOCK_GAIN * short_rate

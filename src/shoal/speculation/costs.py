@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Sequence
 from itertools import pairwise
@@ -12,8 +13,10 @@ from shoal.speculation.proposer import MOST_DRAFTS
 # Where nothing is measured the guesses are hopeful, so that what might pay is tried, and measured.
 _ROW_SHARE = 0.1  # of a plain step, for each further row
 _DRAFT_PASS_SHARE = 0.1
-_PLAIN_SHARE = 0.6  # of a round that has one row and a draft pass
+_NO_PASS_SHARE = 0.8  # of a round that has one row and a draft pass
+_ONE_ROW_SHARE = 0.5  # of a round of several: on a CPU the second row is the dearest
 
+_BAND_ENDS = (0, 1, 2, 4, 6, 8, 12, 16, 24, 32, 48)
 _LEAST_SAMPLES, _MOST_SAMPLES = 3, 9
 _STALE_ROUNDS = 512  # after these a time is a guess again, since the load may have changed
 _REFIT_ROUNDS = 32
@@ -28,6 +31,16 @@ class RoundCost(NamedTuple):
     block_drafts: int  # asked of the drafter for each sequence
     context: int  # of the longest sequence
     seconds: float
+
+
+def best_length(survival: Sequence[float], seconds: Sequence[float]) -> tuple[int, float]:
+    """The number of drafts that gives most tokens a second, and the tokens expected of it."""
+    best, best_tokens, best_rate, tokens = 0, 1.0, 1 / seconds[0], 1.0
+    for drafts, chance in enumerate(survival, 1):
+        tokens += chance
+        if tokens > best_rate * seconds[drafts]:
+            best, best_tokens, best_rate = drafts, tokens, tokens / seconds[drafts]
+    return best, best_tokens
 
 
 class Costs:
@@ -59,7 +72,7 @@ class Costs:
 
 
 class _Timings:
-    """Recent rounds of one batch size and context, in bands of 1, 2, 3-4, 5-8... rows."""
+    """Recent rounds of one batch size and context, in bands of rows a sequence."""
 
     def __init__(self) -> None:
         self._bands: dict[tuple[bool, int], deque[tuple[float, float]]] = {}  # seconds, rows
@@ -68,7 +81,7 @@ class _Timings:
         self._fit()
 
     def add(self, drafting: bool, rows: float, seconds: float) -> None:
-        band = drafting, (round(rows) - 1).bit_length()
+        band = drafting, bisect_left(_BAND_ENDS, round(rows))
         if band not in self._bands:
             self._bands[band] = deque(maxlen=_MOST_SAMPLES)
         samples = self._bands[band]
@@ -93,7 +106,7 @@ class _Timings:
             return
         self.drafting = _curve(points[True])
         if not points[False]:
-            extra = (1 - _PLAIN_SHARE) * min(self.drafting)
+            extra = (1 - _NO_PASS_SHARE) * min(self.drafting)
             self.verifying = [seconds - extra for seconds in self.drafting]
 
 
@@ -101,6 +114,8 @@ def _curve(points: list[tuple[float, float]]) -> list[float]:
     """Seconds for 0 to `MOST_DRAFTS` drafts, through points of (rows, seconds)."""
     (first_rows, first), (last_rows, last) = points[0], points[-1]
     plain = first / (1 + _ROW_SHARE * (first_rows - 1))
+    if first_rows > 1.5:
+        plain = min(plain, _ONE_ROW_SHARE * first)
     slope = 0.0
     if last_rows > first_rows:
         slope = max(min(_ROW_SHARE * plain, (last - first) / (last_rows - first_rows)), 0)
@@ -110,4 +125,8 @@ def _curve(points: list[tuple[float, float]]) -> list[float]:
     for (low, start), (high, end) in pairwise(corners):
         for rows in range(len(curve) + 1, min(int(high), MOST_DRAFTS + 1) + 1):
             curve.append(start + (end - start) * (rows - low) / (high - low))
+    # Hope within a band that has been timed would move its point, and never add one below it.
+    below = _BAND_ENDS[bisect_left(_BAND_ENDS, round(first_rows)) - 1]
+    for drafts in range(below, min(int(first_rows), len(curve))):
+        curve[drafts] = first
     return curve

@@ -5,23 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from shoal.speculation.blocks import BlockOdds, Pace
-from shoal.speculation.costs import Costs
+from shoal.speculation.costs import Costs, best_length
 from shoal.speculation.lookup import Lookup
 from shoal.speculation.pairing import Pairing
 from shoal.speculation.proposer import Block
 
 _LONGEST_PAUSE = 64  # rounds without the drafter
 _LONGEST_PAUSE_IN_DOUBT = 16  # of the pairing, which only draft passes can settle
-
-
-def best_length(survival: Sequence[float], seconds: Sequence[float]) -> tuple[int, float]:
-    """The number of drafts that gives most tokens a second, and the tokens expected of it."""
-    best, best_tokens, best_rate, tokens = 0, 1.0, 1 / seconds[0], 1.0
-    for drafts, chance in enumerate(survival, 1):
-        tokens += chance
-        if tokens > best_rate * seconds[drafts]:
-            best, best_tokens, best_rate = drafts, tokens, tokens / seconds[drafts]
-    return best, best_tokens
 
 
 class Drafts:
@@ -70,8 +60,7 @@ class Drafts:
         count, tokens = 0, 1.0
         if self.uses_drafter:
             if self._blocks.tokens:
-                count, tokens = best_length(guessed, self._costs.drafting)
-                pace.record(count, tokens)
+                count, tokens = pace.weigh(guessed)
                 if pace.paused:
                     self._blocks.odds.fade()
             settled = self._pairing.settled
@@ -82,7 +71,8 @@ class Drafts:
                 seconds = self._costs.drafting
             else:
                 count, tokens = best_length(guessed, seconds)
-        copies, copied_tokens = best_length(copied, seconds)
-        if copied_tokens / seconds[copies] > tokens / seconds[count]:
-            return copies, True
+        if copied:
+            copies, copied_tokens = best_length(copied, seconds)
+            if copied_tokens / seconds[copies] > tokens / seconds[count]:
+                return copies, True
         return count, False

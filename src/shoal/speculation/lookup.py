@@ -47,13 +47,14 @@ class Lookup:
         """A passage that runs into the end of the text goes on repeating itself."""
         if not self._matched:
             return []
-        return list(islice(cycle(tokens[self._source : self._source + count]), count))
+        passage = list(tokens[self._source : self._source + count])
+        return passage if len(passage) == count else list(islice(cycle(passage), count))
 
     def _follow(self, tokens: Sequence[int]) -> None:
         source, matched, record = self._source, self._matched, self._odds.record
         for at in range(self._length, len(tokens)) if matched else ():
             right = tokens[at] == tokens[source]
-            record(_GRADES[min(matched, _TOP_GRADE_FROM)], right)
+            record(_GRADES[matched if matched < _TOP_GRADE_FROM else -1], right)
             if not right:
                 if matched >= _SETTLED:
                     self._broke_at, self._broke_when = source, at

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 _PRIOR_WEIGHT = 3.0  # in observations
 _KEPT = 1 - 1 / 128  # of a grade's record, at each observation of it
+_KEPT_OVER_GAP = 0.8
 _TRUST_KEPT = 1 - 1 / 32
 _HIGHEST_PRIOR = 0.98
 _HOPELESS = 0.02  # no row is cheap enough for a draft that survives less often
@@ -31,18 +32,20 @@ class Odds:
 
     def fade(self) -> None:
         """Let what comes next count for more, after a gap in the record."""
-        self._right = [right * 0.8 for right in self._right]
-        self._seen = [seen * 0.8 for seen in self._seen]
+        self._right = [right * _KEPT_OVER_GAP for right in self._right]
+        self._seen = [seen * _KEPT_OVER_GAP for seen in self._seen]
 
     def survival(self, grades: Iterable[int]) -> list[float]:
         """The chance that each draft is accepted, as far as there is any to speak of."""
         trust = (self._all_right + 2) / (self._all_expected + 2)
+        priors, right, seen = self._priors, self._right, self._seen
         chances, alive, last, chance = [], 1.0, -1, 0.0
         for grade in grades:
             if grade != last:
-                last, prior = grade, min(self._priors[grade] * trust, _HIGHEST_PRIOR)
-                right = self._right[grade] + _PRIOR_WEIGHT * prior
-                chance = right / (self._seen[grade] + _PRIOR_WEIGHT)
+                last, prior = grade, priors[grade] * trust
+                if prior > _HIGHEST_PRIOR:
+                    prior = _HIGHEST_PRIOR
+                chance = (right[grade] + _PRIOR_WEIGHT * prior) / (seen[grade] + _PRIOR_WEIGHT)
             alive *= chance
             if alive < _HOPELESS:
                 break
