@@ -106,6 +106,16 @@ def test_a_token_drafted_eight_times_is_penalised_within_the_block(engine, asser
     assert 2 <= drafted.accepted[1] < 8
 
 
+def test_rejected_drafts_leave_no_trace_as_the_published_window_fills_and_wraps(
+    device, tmp_path, assert_same
+):
+    prompt, params = random_tokens(505), {"max_tokens": 80, "logprobs": 20}
+    with started(write_laguna(tmp_path, layers=2, window=512), device, context=640) as engine:
+        plain = generate(engine, prompt, NoDrafts(), **params)
+        proposer = right_for([0, 9, 0, 2], prompt + plain.tokens, 63)
+        assert_same(generate(engine, prompt, proposer, **params), plain)
+
+
 def test_other_requests_change_nothing(engine, device, assert_same):
     """More requests than slots, and more drafts than a round has rows."""
     prompts = [random_tokens(count, seed=count) for count in (1, 140, 60, 17, 105, 2)]

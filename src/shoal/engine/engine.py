@@ -142,9 +142,8 @@ class Engine:
             states = self.runner.prefill(span, sequence.proposer.uses_drafter)
             if sequence.scores is not None:
                 sequence.scores += self.runner.logprobs(states, tokens[start + 1 : end + 1])
-        except (torch.OutOfMemoryError, MemoryError):
-            message = "Memory ran out during prefill. Close other programs, or lower --context."
-            self._fail(sequence, ShoalError(message))
+        except (RuntimeError, MemoryError) as error:
+            self._fail_for_memory([sequence], "prefill", error)
             return
         sequence.cached = end
         sequence.request.stats.prefilled_tokens = end + sequence.decoding
@@ -169,7 +168,11 @@ class Engine:
         )
         alternatives = any(sequence.params.logprobs for sequence in sequences)
         shape = self.runner.shape(rows, len(spans), drafts, alternatives)
-        self.runner.start_round(spans, shape)
+        try:
+            self.runner.start_round(spans, shape)
+        except (RuntimeError, MemoryError) as error:  # a shape's first round may allocate
+            self._fail_for_memory(sequences, "decoding", error)
+            return
         self._in_flight, longest = sequences, max(span.start for span in spans)
         cost = RoundCost(len(spans), rows, max(shape.block - 1, 0), longest, began)
         self._cost = cost if timed else None
@@ -180,6 +183,8 @@ class Engine:
         masks = self.runner.sampler.open_masks(1 + len(sequence.drafts))
         try:
             allowed = sequence.request.constraint.fill_masks(sequence.drafts, masks)
+            if allowed not in range(len(masks)):
+                raise ShoalError(f"The constraint allowed {allowed!r} of {len(masks) - 1} drafts.")
         except Exception as error:
             self._fail(sequence, error)
             return False
@@ -233,9 +238,9 @@ class Engine:
             self._speculator.check_pairing(
                 sequence.proposer, new[0], outcome.logprobs[0].logprob, _is_greedy(sequence)
             )
-            sequence.drafts = sequence.proposer.propose(
-                sequence.tokens, outcome.block, verified, accepted
-            )
+            drafts = sequence.proposer.propose(sequence.tokens, outcome.block, verified, accepted)
+            self._check_tokens("A draft", drafts)  # or a kernel would read outside the embedding
+            sequence.drafts = list(map(int, drafts))
         self._updates.append(
             Update(request, new, min(accepted, len(new)), logprobs[: len(new)], finish)
         )
@@ -243,6 +248,15 @@ class Engine:
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         self._scheduler.remove(self._sequences.pop(sequence.request))
         self._updates.append(Update(sequence.request, finish_reason="error", error=error))
+
+    def _fail_for_memory(self, sequences: list[Sequence], stage: str, error: Exception) -> None:
+        """Any other fault is raised again. PyTorch's CPU allocator has no error type of its own."""
+        typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+        if not typed and "DefaultCPUAllocator" not in str(error):
+            raise error
+        message = f"Memory ran out during {stage}. Close other programs, or lower --context."
+        for sequence in sequences:
+            self._fail(sequence, ShoalError(message))
 
 
 def _is_greedy(sequence: Sequence) -> bool:

@@ -87,6 +87,7 @@ class SamplingParams:
 
 
 def _require_number(name: str, value: Any, kind: type, least: float, most: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | kind) or not least <= value <= most:
+    numeric = isinstance(value, int | kind) and not isinstance(value, bool)
+    if not numeric or not least <= value <= most:
         noun = "a whole number" if kind is int else "a number"
         raise ShoalError(f"{name} is {value!r:.40}; it must be {noun} from {least} to {most}.")

@@ -106,7 +106,8 @@ class Runner:
     def logprobs(self, states: Operand, following: Sequence[int]) -> list[float]:
         """The log-probability of the token that follows each row."""
         tokens = torch.tensor(following, device=self.device)[:, None]
-        pieces = zip(states.planes.split(MAX_ROUND_ROWS), tokens.split(MAX_ROUND_ROWS), strict=True)
+        cuts = list(range(MAX_ROUND_ROWS, len(tokens), MAX_ROUND_ROWS))
+        pieces = zip(states.planes.tensor_split(cuts), tokens.tensor_split(cuts), strict=True)
         scores = [
             self.target.logits(Operand(planes, states.outliers)).log_softmax(1).gather(1, wanted)
             for planes, wanted in pieces

@@ -32,10 +32,10 @@ def _setting(default: Any, description: str) -> Any:
 class Settings:
     """Values are held as the user wrote them; the properties give them as numbers."""
 
-    model: str | PathLike[str] = _setting(
+    model: str | PathLike[str] = _setting(  # noqa: RUF009
         DEFAULT_MODEL, "An alias (laguna-xs), a hub name, a folder or a GGUF file."
     )
-    draft: str | PathLike[str] = _setting(
+    draft: str | PathLike[str] = _setting(  # noqa: RUF009
         "auto", "auto (the model's own drafter and lookup), none, lookup, or a drafter's name."
     )
     device: str = _setting("auto", "auto, cuda or cpu.")
@@ -49,6 +49,10 @@ class Settings:
     max_concurrent: int = _setting(4, "Requests that are decoded together.")
 
     def __post_init__(self) -> None:
+        if not isinstance(self.model, str | PathLike):
+            raise ShoalError(f"--model is {self.model!r}. Give an alias, a hub name or a path.")
+        if not isinstance(self.draft, str | PathLike):
+            raise ShoalError(f"--draft is {self.draft!r}. Use auto, none, lookup, or a name.")
         if self.device not in ("auto", "cuda", "cpu"):
             raise ShoalError(f"--device is {self.device!r}. Use auto, cuda or cpu.")
         if type(self.max_concurrent) is not int or not 1 <= self.max_concurrent <= MAX_CONCURRENT:

@@ -19,7 +19,7 @@ def attend(
         numbers = range(oldest // PAGE_TOKENS, cdiv(end, PAGE_TOKENS))
         pages = torch.from_numpy(table[slot].take(numbers, mode="wrap")).to(device)
         entries = kv.pool.index_select(2, pages).flatten(2, 3)
-        keys, values = entries.narrow(2, oldest % PAGE_TOKENS, end - oldest).float().split(1)
+        keys, values = entries.narrow(2, oldest % PAGE_TOKENS, end - oldest).float().chunk(2)
         span = q[first_row : first_row + rows]
         if rows == 1:  # it sees every key, so a group's heads can stand as rows of their KV head
             grouped = span.view(1, kv_heads, -1, span.shape[2])

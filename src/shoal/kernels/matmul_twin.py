@@ -31,7 +31,7 @@ def swiglu(gate_up: Matrix, x: Operand, width: int, counters: Counters) -> Opera
 def expert_matmul(weights: Experts, x: Operand, routing: Routing) -> Tensor:
     ids, values = routing.ids.flatten(), x.values()
     out = values.new_zeros(len(ids), weights.routed.rows)
-    for expert in ids.unique().tolist():
+    for expert in set(ids.tolist()):
         pairs = (ids == expert).nonzero()[:, 0]
         inputs = values[pairs // (len(ids) // len(values))]
         if expert < weights.routed.experts:

@@ -34,11 +34,11 @@ def rope(
     _, kv_heads, _, _, dim = kv.pool.shape
     summed = sum_parts(projected)
     sizes = [kv_heads * dim, (kv_heads + heads) * dim]
-    values, x, gates = summed.split([*sizes, summed.shape[1] - sum(sizes)], 1)
-    values, x = values.unflatten(1, (-1, dim)), x.unflatten(1, (-1, dim))
+    values, x, gates = summed.split_with_sizes([*sizes, summed.shape[1] - sum(sizes)], 1)
+    values, x = values.view(len(x), -1, dim), x.view(len(x), -1, dim)
     if gains is not None:
         x = rms_norm(x, torch.cat([gains[0].expand(kv_heads, -1), gains[1].expand(heads, -1)]), eps)
-    cos, sin = turns.factors.split(1, 1)
+    cos, sin = turns.factors.chunk(2, 1)
     partners = _partners(dim, turns.rotated, turns.interleaved, x.device)
     x = torch.addcmul(x * cos, x.index_select(2, partners), sin).to(kv.pool.dtype)
 

@@ -15,13 +15,13 @@ _LOW = 0xFFFFFFFF
 
 def _philox(seed: int, position: int, tokens: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """The first word of Philox 4x32-10 on the counter (token, position, 0, 0)."""
-    zero = np.zeros_like(tokens)
+    zero, low, half = np.zeros_like(tokens), np.uint64(_LOW), np.uint64(32)
     a, b, c, d = tokens, zero + np.uint64(position), zero, zero
-    key0, key1 = seed & _LOW, seed >> 32 & _LOW
+    key0, key1 = np.uint64(seed & _LOW), np.uint64(seed >> 32 & _LOW)
     for _ in range(10):
-        x, y = a * 0xD2511F53, c * 0xCD9E8D57
-        a, b, c, d = y >> 32 ^ b ^ key0, y & _LOW, x >> 32 ^ d ^ key1, x & _LOW
-        key0, key1 = key0 + 0x9E3779B9 & _LOW, key1 + 0xBB67AE85 & _LOW
+        x, y = a * np.uint64(0xD2511F53), c * np.uint64(0xCD9E8D57)
+        a, b, c, d = y >> half ^ b ^ key0, y & low, x >> half ^ d ^ key1, x & low
+        key0, key1 = key0 + 0x9E3779B9 & low, key1 + 0xBB67AE85 & low
     return a
 
 

@@ -52,7 +52,8 @@ class Rings:
         in_scratch = (self._first_scratch + numbers - first - 1).int()
         tables = torch.where(numbers > first, in_scratch, in_ring).roll(int(numbers[0]), 2)
         kept = slice(max(self.ring_pages, len(numbers) - self.ring_pages), None)
-        keeps = torch.stack(torch.broadcast_tensors(in_scratch[kept], in_ring[:, slot, kept]), 1)
+        homes = in_ring[:, slot, kept]
+        keeps = torch.stack([in_scratch[kept].expand_as(homes), homes], 1)
         return [
             LayerCache(PagedKV(self.pool, table), keep if last > first else None)
             for table, keep in zip(
