@@ -12,6 +12,7 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
+from shoal.cli.accept import accept
 from shoal.cli.loading import loaded
 from shoal.cli.options import with_settings
 from shoal.cli.progress import ProgressDisplay
@@ -21,6 +22,7 @@ from shoal.errors import ShoalError
 _LEAST_CONTEXT = 128
 
 bench = typer.Typer()
+bench.command()(accept)
 
 
 @bench.callback(invoke_without_command=True)
