@@ -101,8 +101,7 @@ def main(arch):
         report = {
             "kernel": f"{kernel.name} {constants}",
             "shared_bytes": kernel.metadata.shared,
-            "binary_bytes": len(kernel.asm["cubin"]),
-            "quantised": "mma.sync" in ptx and "'Q" in constants,
+            "quantised": "mma.sync" in ptx and bool(re.search(r"\(\d+, [1-9]\d\d+, ", constants)),
             "operand_width_4": "kWidth = 4" in kernel.asm["ttgir"],
             "shuffles": loop.count("shfl.sync"),
             "path": kernel.metadata_group[f"{kernel.name}.cubin"],

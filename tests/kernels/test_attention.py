@@ -16,8 +16,13 @@ def paged(kv_heads, dim, width):
 
 @pytest.mark.parametrize(
     ("heads", "dim", "rotated", "interleaved", "laguna"),
-    [(6, 128, 64, False, True), (9, 64, 64, True, False), (4, 80, 80, False, True), (0, 128, 128, False, True)],
-)  # fmt: skip
+    [
+        (6, 128, 64, False, True),
+        (9, 64, 64, True, False),
+        (4, 80, 80, False, True),
+        (0, 128, 128, False, True),
+    ],
+)
 def test_rope_writes_the_twins_queries_gates_and_cache(heads, dim, rotated, interleaved, laguna):
     batch = batch_of((1, 62, 4), (0, 260_000, 1), dead=1)
     outputs = (heads + 2) * dim + laguna * heads
@@ -63,10 +68,10 @@ def test_attention_matches_its_twin(group, dim, window, causal, width, spans):
 
 
 @needs_gpu
-@pytest.mark.parametrize(("group", "window"), [(6, None), (9, 512)])
-def test_a_rows_attention_has_the_same_bits_in_any_span(group, window):
-    kv, start = paged(2, 128, 80), 4090
-    q, gates = randn(64, 2 * group, 128).bfloat16(), randn(64, 2 * group).exp()
+@pytest.mark.parametrize(("group", "dim", "window"), [(6, 128, None), (9, 128, 512), (3, 64, None)])
+def test_a_rows_attention_has_the_same_bits_in_any_span(group, dim, window):
+    kv, start = paged(2, dim, 80), 4090
+    q, gates = randn(64, 2 * group, dim).bfloat16(), randn(64, 2 * group).exp()
 
     def attend(first, rows):
         queries = Queries(q[first : first + rows].clone(), gates[first : first + rows].clone())

@@ -19,15 +19,15 @@ if TYPE_CHECKING:
 def launches(runner: Runner) -> list[Launch]:
     """A launch of every compiled form of every kernel that this runner can call for."""
     from shoal.kernels.launch import noting
+    from shoal.kernels.transfer import copy_words
 
     with noting() as noted, torch.inference_mode():
         for rows, drafts in ((1, 1), (8, MAX_SPAN_ROWS), (16, MAX_SPAN_ROWS)):
             shape = runner.shape(rows, 1, drafts, alternatives=False)
-            words = torch.tensor(rounds.describe([], rows, 1), dtype=torch.int32)
-            runner.round(shape, words.to(runner.device))
-        runner.prefill(
-            Span(0, 0, [0] * min(2 * MAX_ROUND_ROWS, runner.capacity.chunk_tokens)), True
-        )
+            words = torch.tensor(rounds.describe([], rows, 1), dtype=torch.int32).to(runner.device)
+            copy_words(words, runner.round(shape, words))
+        tokens = [0] * min(2 * MAX_ROUND_ROWS, runner.capacity.chunk_tokens)
+        runner.prefill(Span(0, 0, tokens), encodes=True)
     return noted
 
 

@@ -49,6 +49,8 @@ def _attend_kernel(
             tl.store(masses + index * SPLITS + split, -float("inf"), live)
         return
 
+    table += slot * table_width
+    next_page = tl.load(table + first_page % table_width)
     q = tl.load(queries + index[:, None] * DIM + d, live[:, None] & (d < DIM), 0.0)
     oldest = (start + depth - window + 1)[:, None]
     newest = (start + depth)[:, None] if CAUSAL else start + rows - 1
@@ -57,14 +59,14 @@ def _attend_kernel(
     keys_at = pool + kv_head * plane + t[:, None] * DIM + d
     peak, total = tl.full((BLOCK_M,), -1e30, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
     acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
-    table += slot * table_width
-    next_page = tl.load(table + first_page % table_width)
     for number in range(first_page, end_page, SPLITS):
         at = keys_at + next_page.to(tl.int64) * (PAGE_TOKENS * DIM)
         next_page = tl.load(table + (number + SPLITS) % table_width)
         keys, values = tl.load(at, d < DIM, 0.0), tl.load(at + KV_HEADS * plane, d < DIM, 0.0)
-        scores = dot_bf16(q, tl.trans(keys), tl.zeros((BLOCK_M, PAGE_TOKENS), tl.float32)) * SCALE
-        position = (number * PAGE_TOKENS + t)[None, :]
+        scores = (
+            dot_bf16(q, keys.permute(1, 0), tl.zeros((BLOCK_M, PAGE_TOKENS), tl.float32)) * SCALE
+        )
+        position = t[None, :] + number * PAGE_TOKENS
         scores = tl.where((position >= oldest) & (position <= newest), scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         p, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
@@ -101,11 +103,14 @@ def _merge_kernel(
     store_operand(out + (row * 2 * HEADS + head) * DIM + d, HEADS * DIM, outliers, merged, d < DIM)
 
 
-def _shape(rows: int, window: int | None) -> tuple[int, int, int, int]:
-    """Splits, rows x heads in a tile, warps and stages."""
-    if rows > MAX_ROUND_ROWS:
-        return 1, 128, 8, 3
-    return 8 if window else 32, 16 if rows == 1 else 32, 4, 2
+def _shape(batch: Batch, window: int | None, dim: int) -> tuple[int, int, int]:
+    """Splits, rows x heads in a tile, and pipeline stages."""
+    if batch.rows > MAX_ROUND_ROWS:
+        return 1, 128 if dim <= 128 else 32, 2
+    wanted = 16 if batch.span_rows <= 4 else 32 if window or batch.span_rows <= 8 else 64
+    # While a tile is shorter than a head is wide, Triton shares the keys out among the warps in
+    # one way, so the tile's height does not change a row's bits.
+    return 8 if window else 32, max(16, min(wanted, triton.next_power_of_2(dim) // 2)), 2
 
 
 def attend(
@@ -114,7 +119,7 @@ def attend(
     """Each row's gated attention output [rows, heads * head_dim], its own key included."""
     rows, heads, dim = queries.heads.shape
     _, kv_heads, pages, _, _ = kv.pool.shape
-    splits, block_m, warps, stages = _shape(rows, window)
+    splits, block_m, stages = _shape(batch, window, dim)
     block_m = max(block_m, triton.next_power_of_2(heads // kv_heads))
     tiles = cdiv(batch.span_rows, block_m // (heads // kv_heads))
     out = Operand.empty(rows, heads * dim, batch.counters)
@@ -128,7 +133,7 @@ def attend(
         *((partials, None, masses) if splits > 1 else (*out, None)),
         pages, kv.table.shape[1], window or _NO_WINDOW, tiles, SCALE=math.log2(math.e) / dim**0.5,
         KV_HEADS=kv_heads, CAUSAL=causal, BLOCK_M=block_m, **sizes,
-        num_warps=warps, num_stages=stages,
+        num_stages=stages,
     )  # fmt: skip
     if splits > 1:
         launch(

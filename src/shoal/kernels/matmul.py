@@ -22,27 +22,44 @@ from shoal.kernels.primitives import OUTLIER_SCALE, store_operand
 
 
 @triton.jit
+def _accumulate(
+    acc: tl.tensor, bands: tl.tensor, first_band: tl.tensor, plane: tl.tensor, live: tl.tensor,
+    begin: tl.tensor, end: tl.tensor, columns: tl.tensor,
+    READING: tl.constexpr, RAGGED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    TILES: tl.constexpr = acc.shape[0] // 16
+    CHUNKS: tl.constexpr = READING[2]
+    column = tl.arange(0, 64 * CHUNKS)[:, None]
+    for chunk in range(begin, end, CHUNKS):
+        w = load_weights(bands, first_band, chunk, columns, READING[0], READING[1], TILES, CHUNKS)
+        mask = live & (column + 64 * chunk < columns) if RAGGED else live
+        b = tl.load(plane + column + 64 * chunk, mask, 0.0)
+        if w.dtype != tl.float16:  # TF32 holds both bfloat16 and float16 exactly
+            w, b = w.to(tl.float32), b.to(tl.float32)
+        acc = tl.dot(w, b, acc)
+    return acc
+
+
+@triton.jit
 def _product(
-    bands: tl.tensor, first_band: tl.tensor, x: tl.tensor, live: tl.tensor, planes: tl.tensor,
-    first_chunk: tl.tensor, end_chunk: tl.tensor, columns: tl.tensor,
+    bands: tl.tensor, band: tl.tensor, x: tl.tensor, live: tl.tensor, outliers: tl.tensor,
+    begin: tl.tensor, end: tl.tensor, columns: tl.tensor,
     READING: tl.constexpr, TILES: tl.constexpr, RAGGED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """[16 * TILES, tokens] over a range of chunks; `x` [1, tokens] points at each row's planes."""
-    CHUNKS: tl.constexpr = READING[2]
-    column = tl.arange(0, 64 * CHUNKS)[:, None]
-    acc = tl.zeros((16 * TILES, x.shape[1]), tl.float32)
-    for plane in range(2 - planes, 2):
-        acc *= OUTLIER_SCALE
-        values = x + plane * columns + column
-        for chunk in range(first_chunk, end_chunk, CHUNKS):
-            w = load_weights(
-                bands, first_band, chunk, columns, READING[0], READING[1], TILES, CHUNKS
-            )
-            mask = live & (64 * chunk + column < columns) if RAGGED else live
-            b = tl.load(values + 64 * chunk, mask, 0.0)
-            if w.dtype != tl.float16:  # TF32 holds both bfloat16 and float16 exactly
-                w, b = w.to(tl.float32), b.to(tl.float32)
-            acc = tl.dot(w, b, acc)
+    zero = tl.zeros((16 * TILES, x.shape[1]), tl.float32)
+    if x.shape[1] <= 16:  # a round: the weights are on their way before the flag arrives
+        acc = _accumulate(
+            zero, bands, band, x + columns, live, begin, end, columns, READING, RAGGED
+        )
+        if outliers != 0:
+            large = _accumulate(zero, bands, band, x, live, begin, end, columns, READING, RAGGED)
+            acc += OUTLIER_SCALE * large
+    else:  # prefill has no registers for a second sum
+        acc = zero
+        for plane in range(1 - outliers, 2):
+            values, acc = x + plane * columns, acc * OUTLIER_SCALE
+            acc = _accumulate(acc, bands, band, values, live, begin, end, columns, READING, RAGGED)
     return acc
 
 
@@ -75,7 +92,7 @@ def _dense_kernel(
     RAGGED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: the first matrix's `programs` and then the second's, slabs, blocks of rows."""
-    planes = 1 + tl.load(x_outliers)
+    flag = tl.load(x_outliers)
     program, slab = tl.program_id(0), tl.program_id(1)
     row = tl.program_id(2) * TOKENS + tl.arange(0, TOKENS)[None, :]
     live = row < rows
@@ -85,11 +102,11 @@ def _dense_kernel(
     out += row * row_stride + slab * slab_stride + offset
     if second is None or program < programs:
         band = program * TILES
-        acc = _product(first, band, x, live, planes, begin, end, columns, FIRST, TILES, RAGGED)
+        acc = _product(first, band, x, live, flag, begin, end, columns, FIRST, TILES, RAGGED)
         _store(out, out_outliers, acc, live, band, outputs)
     else:
         band = (program - programs) * TILES
-        acc = _product(second, band, x, live, planes, begin, end, columns, SECOND, TILES, RAGGED)
+        acc = _product(second, band, x, live, flag, begin, end, columns, SECOND, TILES, RAGGED)
         _store(out + outputs, None, acc, live, band, second_outputs)
 
 
@@ -103,7 +120,7 @@ def _expert_kernel(
     RAGGED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: programs, work items. FANOUT pairs share each row of `x`."""
-    planes = 1 + tl.load(x_outliers)
+    flag = tl.load(x_outliers)
     band, item, lane = tl.program_id(0) * TILES, tl.program_id(1), tl.arange(0, TOKENS)[None, :]
     if members is None:  # a lone row: each of its experts is an item
         expert, pair, live = tl.load(items + item), item + 0 * lane, lane == 0
@@ -120,11 +137,11 @@ def _expert_kernel(
             tl.where(expert < experts, routed, shared),
             tl.where(expert < experts, own, band),
         )
-        acc = _product(bands, own, x, live, planes, 0, end, columns, FIRST, TILES, RAGGED)
+        acc = _product(bands, own, x, live, flag, 0, end, columns, FIRST, TILES, RAGGED)
     elif expert < experts:
-        acc = _product(routed, own, x, live, planes, 0, end, columns, FIRST, TILES, RAGGED)
+        acc = _product(routed, own, x, live, flag, 0, end, columns, FIRST, TILES, RAGGED)
     else:
-        acc = _product(shared, band, x, live, planes, 0, end, columns, SECOND, TILES, RAGGED)
+        acc = _product(shared, band, x, live, flag, 0, end, columns, SECOND, TILES, RAGGED)
     _store(out + pair * row_stride, out_outliers, acc, live, band, outputs)
 
 

@@ -82,7 +82,7 @@ def norm(parts: Tensor, gain: Tensor, eps: float) -> Tensor:
 def join(
     pieces: Sequence[Tensor], gains: Sequence[Tensor] | None, eps: float, counters: Counters
 ) -> Operand:
-    """Float32 pieces [rows, width] side by side as one operand, each normalised if it has a gain."""
+    """Float32 pieces [rows, width] side by side, each normalised if it has a gain."""
     rows, width = pieces[0].shape
     out = Operand.empty(rows, width * len(pieces), counters)
     for i, piece in enumerate(pieces):

@@ -111,18 +111,24 @@ def _weigh(
 
 
 @triton.jit
-def _highest_floor(
-    scores: tl.tensor, listed: tl.tensor, count: tl.tensor, goal: tl.tensor, peak: tl.tensor,
-    floor: tl.tensor,
+def _raise_floor(
+    scores: tl.tensor, listed: tl.tensor, count: tl.tensor, goal: tl.tensor, floor: tl.tensor,
+    peak: tl.tensor, BY_MASS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Raise the floor as far as leaves a weight of `goal` at or above it."""
+    """Cut off all that leaves a count or mass of `goal`. With no list, `scores` are values."""
     rank, bit = tl.zeros((), tl.uint32), tl.full((), 0x80000000, tl.uint32)
-    for _ in range(32):
-        trial = _from_rank(rank | bit)
-        if trial <= floor or _weigh(scores, listed, count, trial, peak) >= goal:
-            rank |= bit
-        bit >>= 1
-    return tl.maximum(_from_rank(rank), floor)
+    while bit != 0:
+        trial, weight = _from_rank(rank | bit), 0.0
+        if trial <= floor:
+            weight = float("inf")
+        elif trial <= peak:
+            if listed is None:
+                weight = tl.sum((scores >= trial).to(tl.int32)).to(tl.float32)
+            else:
+                weight = _weigh(scores, listed, count, trial, peak if BY_MASS else None)
+        rank = tl.where(weight >= goal, rank | bit, rank)
+        bit = tl.where(weight == goal, 0, bit >> 1).to(tl.uint32)
+    return tl.where(_from_rank(rank) > floor, _from_rank(rank), floor)
 
 
 @triton.jit
@@ -145,21 +151,16 @@ def _choose_kernel(
     if temperature > 0:
         floor = tl.full((), -3e38, tl.float32)
         if top_k > 0:  # the k-th best group's peak is a floor that k tokens reach
-            rank, bit = tl.zeros((), tl.uint32), tl.full((), 0x80000000, tl.uint32)
-            for _ in range(20):
-                reach = tl.sum((peaks >= _from_rank(rank | bit)).to(tl.int32))
-                rank, bit = tl.where(reach >= top_k, rank | bit, rank), bit >> 1
-            floor = tl.where(_from_rank(rank) > floor, _from_rank(rank), floor)
+            floor = _raise_floor(peaks, None, None, top_k, floor, peak, False)
             count = _list_groups(listed, peaks >= floor)
-            floor = _highest_floor(scores, listed, count, top_k, None, floor)
+            floor = _raise_floor(scores, listed, count, top_k, floor, peak, False)
         if top_p < 1:
             mass = _weigh(scores, listed, _list_groups(listed, peaks >= floor), floor, peak)
             # All the tokens below this floor together weigh less than top-p leaves out.
             floor = tl.maximum(floor, peak + tl.log((1 - top_p) * mass / vocab + 1e-30))
             count = _list_groups(listed, peaks >= floor)
-            floor = _highest_floor(
-                scores, listed, count, tl.maximum(top_p * mass, 0.5), peak, floor
-            )
+            goal = tl.maximum(top_p * mass, 0.5)  # the peak alone weighs 1
+            floor = _raise_floor(scores, listed, count, goal, floor, peak, True)
         if min_p > 0:
             floor = tl.maximum(floor, peak + tl.log(min_p))
         floor = tl.minimum(floor, peak)
@@ -190,11 +191,12 @@ def sample(logits: Tensor, batch: Batch, state: SamplerState) -> Choices:
     choices = Choices(listed.new_empty(rows), logits.new_empty(rows))
     launch(
         _score_kernel, (programs, rows), logits, batch.tokens, batch.positions, batch.slots,
-        batch.depths, *state, scores, summaries, vocab, logits.stride(0), GROUPS=groups, num_warps=8,
+        batch.depths, *state, scores, summaries, vocab, logits.stride(0), GROUPS=groups,
+        num_warps=8,
     )  # fmt: skip
     launch(
-        _choose_kernel, (rows,), logits, batch.slots, state.reals, state.integers, scores, summaries,
-        listed, *choices, vocab, logits.stride(0), GROUPS=groups,
+        _choose_kernel, (rows,), logits, batch.slots, state.reals, state.integers, scores,
+        summaries, listed, *choices, vocab, logits.stride(0), GROUPS=groups,
         BLOCK=triton.next_power_of_2(groups), num_warps=8, num_stages=1,
     )  # fmt: skip
     return choices

@@ -57,7 +57,10 @@ def dense_tiling(matrices: Sequence[Matrix], rows: int) -> Tiling:
 
 
 def expert_tiling(matrices: Sequence[Matrix], rows: int) -> Tiling:
-    return _prefill_tiling(matrices) if rows > MAX_ROUND_ROWS else Tiling(2, 4, 8, 2, 3)
+    if rows > MAX_ROUND_ROWS:
+        return _prefill_tiling(matrices)
+    tiles = 4 if rows > 1 and all(matrix.encoding.quantised for matrix in matrices) else 2
+    return Tiling(tiles, 4, 8, tiles, 3)
 
 
 def _prefill_tiling(matrices: Sequence[Matrix]) -> Tiling:
