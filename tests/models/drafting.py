@@ -16,6 +16,9 @@ def draft_logits(engine, prompt, proposer, max_tokens):
     """The greedy reply, and each block's logits [drafts, vocab] by the position of its anchor."""
     runner, draft, logits = engine.runner, DFlash.__call__, {}
 
+    for layer in runner.draft_cache.layers:
+        layer.kv.pool.fill_(3)  # or an earlier run's context could stand in for a missing one
+
     def recording(drafter, blocks, caches):
         result = draft(drafter, blocks, caches)
         logits[int(blocks.positions[0])] = result[1:].cpu()
