@@ -1,4 +1,4 @@
-"""Reference data that is not part of the repository: third-party files and the trained tiny pair."""
+"""Reference data kept outside the repository: third-party files and the trained tiny pair."""
 
 import os
 from pathlib import Path

@@ -48,7 +48,8 @@ def speed(
         settings = replace(
             settings, model=model, draft=drafter if settings.draft == "auto" else settings.draft
         )
-    report = _measure(settings, repeats) | {"synthetic": bool(synthetic)}
+    report = _measure(settings, repeats)
+    report["synthetic"] = bool(synthetic)
     if as_json:
         print(json.dumps(report, indent=2))
     else:

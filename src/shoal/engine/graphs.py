@@ -46,7 +46,7 @@ class Graphs(Direct[Shape]):
         super().__init__(function, device)
         self._graphs: dict[Shape, _Captured] = {}
         self._pool = torch.cuda.graph_pool_handle()
-        self._stream, self._done = torch.cuda.Stream(), torch.cuda.Event()  # type: ignore[no-untyped-call]
+        self._stream, self._done = torch.cuda.Stream(), torch.cuda.Event()
         self._results = torch.empty(most_outputs, dtype=torch.int32, pin_memory=True)
 
     def start(self, shape: Shape, inputs: Sequence[int]) -> None:
