@@ -29,10 +29,10 @@ def random_tokens(count, seed=0, vocab=VOCAB):
     return random.Random(seed).choices(range(vocab), k=count)
 
 
-def request_for(prompt, proposer=None, constraint=None, **params):
-    """Greedy and deaf to stop tokens, unless `params` say otherwise."""
+def request_for(prompt, proposer=None, constraint=None, *, reuse=False, **params):
+    """Cold, greedy and deaf to stop tokens, unless the keywords say otherwise."""
     params = SamplingParams(**{"temperature": 0, "ignore_eos": True} | params)
-    return Request(prompt, params, constraint, proposer=proposer)
+    return Request(prompt, params, constraint, proposer=proposer, reuse=reuse)
 
 
 @dataclass

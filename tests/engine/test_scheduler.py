@@ -1,19 +1,25 @@
 """Admission, chunks and rows, without a tensor."""
 
+from types import SimpleNamespace
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shoal.engine.request import Request
 from shoal.engine.scheduler import Limits, Scheduler, Sequence
+from shoal.speculation.proposer import NoDrafts
 
 LIMITS = Limits(slots=3, pages=10, page_tokens=4, chunk_tokens=8, span_rows=6, round_rows=10)
+NO_HOST = SimpleNamespace(host_blocks=0, point=lambda *_: None)
 
 
 def sequence_of(prompt_tokens, limit, drafts=0):
-    return Sequence(None, None, None, [0] * prompt_tokens, limit, drafts=[1] * drafts)
+    tokens = [0] * prompt_tokens
+    return Sequence(Request(tokens, None), None, NoDrafts(), tokens, limit, drafts=[1] * drafts)
 
 
 def scheduler_with(*sequences):
-    scheduler = Scheduler(LIMITS)
+    scheduler = Scheduler(LIMITS, NO_HOST)
     scheduler.waiting += sequences
     while scheduler.admit():
         pass
@@ -63,7 +69,7 @@ def test_rows_that_one_sequence_does_not_need_are_shared_among_the_rest():
 @settings(derandomize=True, database=None, deadline=None, max_examples=100)
 @given(st.randoms(use_true_random=True))
 def test_every_sequence_ends_and_no_page_or_slot_is_shared_or_lost(random):
-    scheduler, arrived, admitted = Scheduler(LIMITS), [], []
+    scheduler, arrived, admitted = Scheduler(LIMITS, NO_HOST), [], []
     for step in range(1000):
         if step < 40 and random.random() < 0.5:
             limit = random.randint(2, 40)
@@ -74,8 +80,8 @@ def test_every_sequence_ends_and_no_page_or_slot_is_shared_or_lost(random):
         admitted += iter(scheduler.admit, None)
 
         running = scheduler.running
-        pages = [page for sequence in running for page in sequence.pages]
-        assert sorted(pages + scheduler.free_pages) == list(range(LIMITS.pages))
+        frames = [page.frame for sequence in running for page in sequence.pages]
+        assert len(set(frames)) == len(frames) == LIMITS.pages - len(scheduler.pages.frames)
         assert len({s.slot for s in running} & set(range(LIMITS.slots))) == len(running)
 
         if chunk := scheduler.next_chunk():

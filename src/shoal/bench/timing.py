@@ -125,7 +125,7 @@ class Timer:
         return random.Random(seed).choices(range(self._engine.vocab), k=tokens)
 
     def _run(self, prompt: list[int], params: SamplingParams, proposer: Proposer) -> _Run:
-        run = _Run(Request(prompt, params, proposer=proposer), [], [], [], set())
+        run = _Run(Request(prompt, params, proposer=proposer, reuse=False), [], [], [], set())
         self._engine.submit(run.request)
         before, drafted = 0.0, 0
         while self._engine.busy:

@@ -41,8 +41,16 @@ def free_bytes(device: torch.device) -> int:
     meminfo = Path("/proc/meminfo")
     for line in meminfo.read_text().splitlines() if meminfo.exists() else ():
         if line.startswith("MemAvailable:"):
-            return 1024 * int(line.split()[1])
+            return min(1024 * int(line.split()[1]), _container_limit())
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _container_limit() -> int:
+    """In a container, /proc/meminfo describes the whole machine."""
+    try:
+        return int(Path("/sys/fs/cgroup/memory.max").read_text())
+    except (OSError, ValueError):  # it reads "max" where there is none
+        return 2**63
 
 
 def _why_no_gpu() -> str | None:

@@ -28,12 +28,11 @@ class Engine:
         self, runner: Runner, speculator: Speculator, text: TextConfig, plan: MemoryPlan,
         summary: str,
     ) -> None:  # fmt: skip
-        slots, self.context, self.pages_total, chunk = runner.capacity
+        slots, self.context, self.pages_total, chunk, _ = runner.capacity
         self.runner, self.summary, self.vocab = runner, summary, runner.target.spec.vocab
         self._speculator, self._text, self._plan = speculator, text, plan
-        self._scheduler = Scheduler(
-            Limits(slots, self.pages_total, PAGE_TOKENS, chunk, MAX_SPAN_ROWS, MAX_ROUND_ROWS)
-        )
+        limits = Limits(slots, self.pages_total, PAGE_TOKENS, chunk, MAX_SPAN_ROWS, MAX_ROUND_ROWS)
+        self._scheduler = Scheduler(limits, runner.storage)
         self._sequences: dict[Request, Sequence] = {}
         self._updates: list[Update] = []
         self._in_flight: list[Sequence] = []
@@ -45,7 +44,8 @@ class Engine:
 
     @property
     def pages_in_use(self) -> int:
-        return sum(-(-sequence.cached // PAGE_TOKENS) for sequence in self._scheduler.running)
+        """Those of the pool that running requests need. The rest are free, or only cached."""
+        return self.pages_total - self._scheduler.pages.room
 
     def memory(self) -> dict[str, int]:
         return dict(self._plan.parts)
@@ -87,7 +87,7 @@ class Engine:
         self._check_tokens("The text to score", tokens)
         if len(tokens) < 2:
             return []
-        request = Request(list(map(int, tokens)), SamplingParams().resolved({}))
+        request = Request(list(map(int, tokens)), SamplingParams().resolved({}), reuse=False)
         scores: list[float] = []
         self._enqueue(
             Sequence(request, request.params, NoDrafts(), list(request.prompt), len(tokens), scores)
@@ -107,8 +107,12 @@ class Engine:
         if hasattr(self, "runner"):
             if self._in_flight:
                 self.runner.finish_round()
+            gpu = self.runner.device.type == "cuda"
+            self.runner.storage.close()
             del self.runner.executor, self.runner
             torch.cuda.empty_cache()
+            if gpu and hasattr(torch.accelerator, "empty_host_cache"):
+                torch.accelerator.empty_host_cache()  # older versions keep pinned memory for reuse
 
     def _check_tokens(self, what: str, tokens: Tokens[int]) -> None:
         whole = all(issubclass(kind, Integral) for kind in set(map(type, tokens)))
@@ -129,7 +133,6 @@ class Engine:
         self._finish_round()
         while sequence := self._scheduler.admit():
             sequence.started_at, masked = time.perf_counter(), bool(sequence.request.constraint)
-            self.runner.cache.assign(sequence.slot, sequence.pages)
             self.runner.sampler.assign(sequence.slot, sequence.params, sequence.tokens, masked)
         if chunk := self._scheduler.next_chunk():
             self._prefill(*chunk)
@@ -145,7 +148,7 @@ class Engine:
         except (RuntimeError, MemoryError) as error:
             self._fail_for_memory([sequence], "prefill", error)
             return
-        sequence.cached = end
+        self._scheduler.prefilled(sequence, end)
         sequence.request.stats.prefilled_tokens = end + sequence.decoding
         if sequence.decoding and sequence.scores is not None:
             self.cancel(sequence.request)
@@ -246,7 +249,7 @@ class Engine:
         )
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
-        self._scheduler.remove(self._sequences.pop(sequence.request))
+        self._scheduler.remove(self._sequences.pop(sequence.request), sound=False)
         self._updates.append(Update(sequence.request, finish_reason="error", error=error))
 
     def _fail_for_memory(self, sequences: list[Sequence], stage: str, error: Exception) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -17,6 +17,7 @@ from shoal.kernels.batch import MAX_ROUND_ROWS, PAGE_TOKENS
 from shoal.kernels.matrix import cdiv
 from shoal.kernels.twins import Twins
 from shoal.kv.cache import Capacity, KVCache
+from shoal.kv.host import STAGING_BYTES
 from shoal.models.dflash import DFlash
 from shoal.models.target import Target
 from shoal.models.weights import Weights
@@ -72,6 +73,18 @@ def plan_memory(
     )
 
 
+def with_host_cache(plan: MemoryPlan, settings: Settings, free_ram: int) -> MemoryPlan:
+    """The plan with its cap on the host store, given the RAM that the rest of it leaves."""
+    asked = settings.cache_ram_bytes
+    if asked and asked > free_ram:
+        raise ShoalError(
+            f"--cache-ram is {asked / 2**30:.2f} GiB, and {free_ram / 2**30:.2f} GiB of RAM is "
+            "available. Ask for less, or leave it unset."
+        )
+    host_bytes = free_ram // 4 if asked is None else asked
+    return replace(plan, capacity=plan.capacity._replace(host_bytes=host_bytes))
+
+
 class _Sizes:
     """Measures by building the model and its caches on the meta device, so it cannot drift."""
 
@@ -90,6 +103,7 @@ class _Sizes:
             self._fixed["drafter"] = weights.nbytes
         if gpu:
             self._fixed["runtime"] = CUDA_CONTEXT_BYTES + GRAPH_BYTES
+            self._fixed["staging"] = STAGING_BYTES
 
     def least_bytes(self, context: int) -> int:
         return self.plan(context, cdiv(context, PAGE_TOKENS)).nbytes

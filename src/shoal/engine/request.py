@@ -51,6 +51,7 @@ class Stats:
     accepted: int = 0
     first_token_s: float = 0.0  # from the start of prefill
     decode_s: float = 0.0  # from the first token to the latest
+    cache_note: str = ""  # where the match with the cache ended, and why
 
 
 @dataclass(eq=False)
@@ -62,6 +63,7 @@ class Request:
     constraint: Constraint | None = None
     stats: Stats = field(default_factory=Stats)
     proposer: Proposer | None = None  # in place of the one that the settings give
+    reuse: bool = True  # False neither starts from a cached prefix nor leaves one
 
 
 @dataclass(frozen=True)

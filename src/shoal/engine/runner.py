@@ -16,6 +16,7 @@ from shoal.engine.sampler import Sampler
 from shoal.kernels.batch import MAX_ROUND_ROWS, Batch, Operand
 from shoal.kernels.sampler_state import Choices
 from shoal.kv.cache import Capacity, KVCache
+from shoal.kv.storage import TensorStorage
 from shoal.models.dflash import DFlash
 from shoal.models.target import Target
 
@@ -31,6 +32,9 @@ class Runner:
         self.cache = KVCache(target.spec, capacity, self.ops.kv_type, device)
         if drafter:
             self.draft_cache = KVCache(drafter.spec.body, capacity, self.ops.kv_type, device)
+        self.storage = TensorStorage(
+            self.cache, self.draft_cache if drafter else None, capacity.host_bytes, device
+        )
         self.sampler = Sampler(capacity.slots, target.spec.vocab, device)
         self._greedy_slots = torch.full(
             (MAX_ROUND_ROWS,), self.sampler.greedy_slot, dtype=torch.int32, device=device

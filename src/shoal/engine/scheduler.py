@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shoal.engine.params import SamplingParams
 from shoal.engine.request import Request
+from shoal.kv.pages import Page, Storage
+from shoal.kv.prefixes import Match, Prefixes
 from shoal.speculation.proposer import Proposer
+
+SAVE_EVERY_CHUNKS = 2  # bounds what an edit in the middle of a conversation recomputes
+REWRITTEN_TOKENS = 8  # at a prompt's end, which a template may render otherwise in the next turn
 
 
 @dataclass(eq=False)
@@ -24,7 +30,9 @@ class Sequence:
     cached: int = 0  # tokens whose keys and values are valid
     drafts: list[int] = field(default_factory=list)
     slot: int = -1  # while it is running
-    pages: list[int] = field(default_factory=list)
+    pages: list[Page] = field(default_factory=list)
+    parked: bool = False  # it keeps its slot, and so its rings, but its pages may leave the pool
+    saved: int = 0  # tokens in the last prefix that it took from the cache or gave to it
     started_at: float = 0.0
 
     @property
@@ -43,51 +51,133 @@ class Limits(NamedTuple):
 
 
 class Scheduler:
-    """First come, first served. A sequence starts once all that it may need is free."""
+    """First come, first served. Sequences take pages as they grow, and the youngest give way.
 
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
+    The oldest is never parked, so none starves. A sequence starts only if the pool and the host
+    could hold it and all the others at their limits, so there is always somewhere to park.
+    """
+
+    def __init__(self, limits: Limits, storage: Storage) -> None:
+        self.limits, self._storage = limits, storage
         self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []
-        self.free_pages = list(reversed(range(limits.pages)))
+        self.running: list[Sequence] = []  # oldest first, which puts the parked last
+        self.prefixes = Prefixes(limits.pages, limits.page_tokens, storage)
+        self.pages = self.prefixes.pages
         self._free_slots = list(reversed(range(limits.slots)))
+        self._pool_is_short = False  # and will be until a sequence leaves
 
     def admit(self) -> Sequence | None:
-        """Start the next waiting sequence, if there is room."""
-        if not self.waiting or not self._free_slots:
+        """Start the next waiting sequence, if there is room, from the longest cached prefix."""
+        if not self.waiting or not self._free_slots or self._pool_is_short:
             return None
-        pages = -(-self.waiting[0].limit // self.limits.page_tokens)
-        if pages > len(self.free_pages):
+        if not all(sequence.decoding for sequence in self.running):
+            return None  # prompts are read one at a time, and the next may reuse this one
+        sequence = self.waiting[0]
+        if sum(self._pages_for(s.limit) for s in (*self.running, sequence)) > self.pages.capacity:
             return None
-        sequence = self.waiting.popleft()
+        drafter, match = sequence.proposer.uses_drafter, Match(None, (), "reuse is off")
+        if self._reuses(sequence):
+            match = self.prefixes.find(sequence.tokens, drafter)
+        if not self._fits(sequence, match.pages):
+            self._pool_is_short = True
+            return None
+
+        self.running.append(self.waiting.popleft())
         sequence.slot = self._free_slots.pop()
-        sequence.pages = [self.free_pages.pop() for _ in range(pages)]
-        self.running.append(sequence)
+        sequence.pages = self.prefixes.resume(match, sequence.slot, drafter)
+        sequence.cached = sequence.saved = len(sequence.pages) * self.limits.page_tokens
+        self._pin(sequence)
+        stats = sequence.request.stats
+        stats.cached_tokens = stats.prefilled_tokens = sequence.cached
+        stats.cache_note = match.why
         return sequence
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: Sequence, sound: bool = True) -> None:
+        """What it has computed stays cached, unless a fault may have left its rings unsound."""
+        self._pool_is_short = False
         if sequence.slot < 0:
             self.waiting.remove(sequence)
-            return
-        self.running.remove(sequence)
-        self._free_slots.append(sequence.slot)
-        self.free_pages += reversed(sequence.pages)
-        sequence.slot, sequence.pages = -1, []
+        else:
+            if sound:
+                self._save(sequence, sequence.cached)
+            if not sequence.parked:
+                self.pages.unpin(sequence.pages)
+            self.pages.release(sequence.pages)
+            self.running.remove(sequence)
+            self._free_slots.append(sequence.slot)
+            sequence.slot, sequence.pages = -1, []
+        for parked in (s for s in self.running if s.parked):
+            if not self._fits(parked, parked.pages):
+                self._pool_is_short = True
+                break
+            self._pin(parked)
 
     def next_chunk(self) -> tuple[Sequence, int] | None:
         """A sequence to prefill, and where the chunk ends: on a grid, so its bits are fixed."""
         for sequence in self.running:
             if not sequence.decoding:
                 size = self.limits.chunk_tokens
-                return sequence, min((sequence.cached // size + 1) * size, len(sequence.tokens) - 1)
+                end = min((sequence.cached // size + 1) * size, len(sequence.tokens) - 1)
+                return (sequence, end) if self._reserve(sequence, end) else None
         return None
+
+    def prefilled(self, sequence: Sequence, end: int) -> None:
+        sequence.cached = end
+        if sequence.decoding:
+            self._save(sequence, end - min(REWRITTEN_TOKENS, self.limits.page_tokens))
 
     def next_round(self) -> list[Sequence]:
         """The sequences to decode, their drafts cut to what their limits and the round allow."""
-        chosen = [sequence for sequence in self.running if sequence.decoding]
+        chosen = [s for s in self.running if s.decoding and not s.parked]
         spare = self.limits.round_rows - len(chosen)
         for i, sequence in enumerate(sorted(chosen, key=lambda s: len(s.drafts))):
             room = min(sequence.limit - len(sequence.tokens), self.limits.span_rows) - 1
             del sequence.drafts[min(room, spare // (len(chosen) - i)) :]
             spare -= len(sequence.drafts)
-        return chosen
+        return [s for s in chosen if self._reserve(s, len(s.tokens) + len(s.drafts))]
+
+    def _reserve(self, sequence: Sequence, tokens: int) -> bool:
+        """Give it pages for this many tokens. False if it is parked instead."""
+        if tokens > len(sequence.pages) * self.limits.page_tokens and not sequence.parked:
+            self._grow(sequence, self._pages_for(tokens) - len(sequence.pages))
+        return not sequence.parked
+
+    def _grow(self, sequence: Sequence, count: int) -> None:
+        interval = SAVE_EVERY_CHUNKS * self.limits.chunk_tokens
+        if sequence.cached // interval > sequence.saved // interval:
+            self._save(sequence, sequence.cached)
+        while self.pages.room < count:
+            youngest = next(s for s in reversed(self.running) if not s.parked)
+            self.pages.unpin(youngest.pages)
+            youngest.parked = self._pool_is_short = True
+            if youngest is sequence:
+                return
+        new = self.pages.new(count)
+        self._storage.point(sequence.slot, len(sequence.pages), [page.frame for page in new])
+        sequence.pages += new
+
+    def _pin(self, sequence: Sequence) -> None:
+        sequence.parked = False
+        if sequence.pages:
+            self.pages.pin(sequence.pages)
+            self._storage.point(sequence.slot, 0, [page.frame for page in sequence.pages])
+
+    def _fits(self, sequence: Sequence, pages: Iterable[Page]) -> bool:
+        """Whether the pool has room for its tokens and a round, given the pages it starts with."""
+        tokens = min(len(sequence.tokens) + self.limits.span_rows, sequence.limit)
+        shared = sum(page.pins > 0 for page in pages)
+        return self._pages_for(tokens) - shared <= self.pages.room
+
+    def _save(self, sequence: Sequence, tokens: int) -> None:
+        """Offer the cache the whole pages among its first tokens."""
+        pages = tokens // self.limits.page_tokens
+        if pages * self.limits.page_tokens > sequence.saved and self._reuses(sequence):
+            sequence.saved = pages * self.limits.page_tokens
+            drafter = sequence.proposer.uses_drafter
+            self.prefixes.add(sequence.tokens, sequence.pages[:pages], sequence.slot, drafter)
+
+    def _reuses(self, sequence: Sequence) -> bool:
+        return sequence.request.reuse and self._storage.host_blocks > 0
+
+    def _pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.limits.page_tokens)

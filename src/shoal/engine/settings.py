@@ -47,6 +47,9 @@ class Settings:
     )
     draft_tokens: int | str = _setting("auto", "Drafts to verify each round: auto, or a number.")
     max_concurrent: int = _setting(4, "Requests that are decoded together.")
+    cache_ram: int | str | None = _setting(
+        None, "RAM for reusable prefixes; 0 reuses none. Default: a quarter of what is free."
+    )
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | PathLike):
@@ -59,7 +62,7 @@ class Settings:
             raise ShoalError(
                 f"--max-concurrent is {self.max_concurrent!r}. Use 1 to {MAX_CONCURRENT}."
             )
-        _ = self.context_tokens, self.vram_bytes, self.fixed_drafts
+        _ = self.context_tokens, self.vram_bytes, self.cache_ram_bytes, self.fixed_drafts
 
     @property
     def context_tokens(self) -> int | None:
@@ -67,13 +70,11 @@ class Settings:
 
     @property
     def vram_bytes(self) -> int | None:
-        """An integer counts bytes; text without a unit counts GiB."""
-        if self.vram is None or (type(self.vram) is int and self.vram > 0):
-            return self.vram
-        match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?([a-z]*)", str(self.vram).strip().lower())
-        if not match or match[2] not in _BYTE_UNITS or not float(match[1]):
-            raise ShoalError(f"--vram is {self.vram!r}. Give a size such as 23.5GiB or 8000MiB.")
-        return int(float(match[1]) * _BYTE_UNITS[match[2]])
+        return None if self.vram is None else parse_bytes("--vram", self.vram, least=1)
+
+    @property
+    def cache_ram_bytes(self) -> int | None:
+        return None if self.cache_ram is None else parse_bytes("--cache-ram", self.cache_ram)
 
     @property
     def fixed_drafts(self) -> int | None:
@@ -85,6 +86,19 @@ class Settings:
                 f"--draft-tokens is {text!r}. Use auto, or a number from 0 to {MAX_DRAFT_TOKENS}."
             )
         return int(text)
+
+
+def parse_bytes(flag: str, value: int | str, *, least: int = 0) -> int:
+    """An integer counts bytes; text without a unit counts GiB."""
+    match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?([a-z]*)", str(value).strip().lower())
+    size = -1
+    if type(value) is int:
+        size = value
+    elif match and match[2] in _BYTE_UNITS:
+        size = int(float(match[1]) * _BYTE_UNITS[match[2]])
+    if size < least:
+        raise ShoalError(f"{flag} is {value!r}. Give a size such as 23.5GiB or 8000MiB.")
+    return size
 
 
 def parse_tokens(flag: str, value: int | str, *, least: int = 1) -> int:

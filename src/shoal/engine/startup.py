@@ -9,7 +9,7 @@ from shoal.checkpoint.contents import Checkpoint, DraftCheckpoint
 from shoal.engine import warmup
 from shoal.engine.device import choose_device, free_bytes
 from shoal.engine.engine import Engine
-from shoal.engine.plan import CUDA_CONTEXT_BYTES, MemoryPlan, plan_memory
+from shoal.engine.plan import CUDA_CONTEXT_BYTES, MemoryPlan, plan_memory, with_host_cache
 from shoal.engine.runner import Runner
 from shoal.engine.settings import Settings
 from shoal.errors import ShoalError
@@ -31,6 +31,8 @@ def start_engine(checkpoint: Checkpoint, settings: Settings, progress: Progress 
     )
     drafter = open_drafter(name, checkpoint.spec, progress) if name else None
     plan = plan_memory(checkpoint, drafter, settings, gpu=gpu, budget=budget)
+    free_ram = free_bytes(torch.device("cpu")) if gpu else budget - plan.nbytes
+    plan = with_host_cache(plan, settings, free_ram)
     try:
         runner = load(checkpoint, drafter, plan, _tuned() if gpu else Twins(), device, progress)
         speculator = Speculator(
@@ -79,8 +81,11 @@ def _summary(drafter: DraftCheckpoint | None, plan: MemoryPlan, device: torch.de
     drafting = f"drafter {drafter.name}" if drafter else "no drafter"
     if plan.shrink_drafter_to:
         drafting += f" (at most {plan.shrink_drafter_to.name}, to fit)"
+    host_gib = plan.capacity.host_bytes / 2**30
+    reuse = f"{host_gib:.1f} GiB of RAM for prefixes" if host_gib else "no prefix reuse"
     return (
         f"{torch.cuda.get_device_name(device) if gpu else 'CPU'}, "
         f"context {plan.capacity.context:,}, {drafting}, "
-        f"exact attention over {16 if gpu else 32}-bit KV, up to {plan.nbytes / 2**30:.1f} GiB"
+        f"exact attention over {16 if gpu else 32}-bit KV, up to {plan.nbytes / 2**30:.1f} GiB, "
+        f"{reuse}"
     )

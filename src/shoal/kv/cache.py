@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from shoal.checkpoint.spec import ModelSpec
-from shoal.kernels.batch import PAGE_TOKENS, PagedKV
+from shoal.kernels.batch import MAX_SPAN_ROWS, PAGE_TOKENS, PagedKV
 from shoal.kernels.matrix import cdiv
+from shoal.kv.host import Selection, upload
 from shoal.kv.rings import LayerCache, Rings
 
 
@@ -20,6 +21,7 @@ class Capacity(NamedTuple):
     context: int  # tokens in one sequence
     pool_pages: int  # pages that all sequences share, in each full-attention layer
     chunk_tokens: int  # rows in a prefill pass
+    host_bytes: int = 0  # for snapshots, and for pages that have left the pool
 
 
 class KVCache:
@@ -43,8 +45,9 @@ class KVCache:
             for layer in spec.layers
         ]
         scratch = 0 if drafter else capacity.chunk_tokens
+        ahead = 2 * MAX_SPAN_ROWS if drafter else MAX_SPAN_ROWS  # a drafter's block follows a span
         self._rings = {
-            window: Rings(layers, capacity.slots, window, scratch, new_pool)
+            window: Rings(layers, capacity.slots, window, ahead, scratch, new_pool)
             for window, layers in Counter(self._windows).items()
             if window
         }
@@ -58,8 +61,8 @@ class KVCache:
 
     @property
     def reach(self) -> int:
-        """How far back the longest ring sees."""
-        return max(self._windows)
+        """How many of a sequence's last positions its longest ring may be asked for."""
+        return max(self._windows) + 2 * PAGE_TOKENS  # a snapshot can lie over a page back
 
     @property
     def ring_bytes(self) -> int:
@@ -69,8 +72,16 @@ class KVCache:
     def pool_bytes(self) -> int:
         return sum(layer.kv.pool.nbytes for layer in self._paged)
 
-    def assign(self, slot: int, pages: Sequence[int]) -> None:
-        self._table[slot, : len(pages)] = torch.tensor(pages, dtype=torch.int32)
+    def assign(self, slot: int, frames: Sequence[int], first: int = 0) -> None:
+        """Fill a slot's page table from entry `first` on: in place, since graphs point at it."""
+        entries = upload(frames, torch.int32, self._table.device)
+        self._table[slot, first : first + len(frames)] = entries
+
+    def in_pool(self, frames: Sequence[int]) -> Selection:
+        return Selection([layer.kv.pool for layer in self._paged], frames)
+
+    def in_rings(self, slot: int, pages: int) -> list[Selection]:
+        return [rings.window(slot, pages) for rings in self._rings.values()]
 
     def for_prefill(self, slot: int, start: int, end: int) -> list[LayerCache]:
         return self._in_order(

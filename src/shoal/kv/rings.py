@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shoal.kernels.batch import MAX_SPAN_ROWS, PAGE_TOKENS, PagedKV
+from shoal.kernels.batch import PAGE_TOKENS, PagedKV
 from shoal.kernels.matrix import cdiv
+from shoal.kv.host import Selection
 
 NewPool = Callable[[int], Tensor]
 """Allocates a pool with this many pages."""
@@ -30,19 +31,27 @@ class LayerCache(NamedTuple):
 class Rings:
     """A ring for each layer and slot, and one scratch that all of them share in prefill.
 
-    A ring holds the window and a whole span more, so rejected drafts never overwrite a key that
-    is still in view, and need no rollback.
+    A ring holds the window, a page, and the `ahead` positions that a round may write past the
+    sequence's length. So rejected drafts need no rollback, and the window that ends with the last
+    whole page is always there to be saved, even while a round is running.
     """
 
     def __init__(
-        self, layers: int, slots: int, window: int, scratch_tokens: int, new_pool: NewPool
-    ) -> None:
-        self.ring_pages = cdiv(window + MAX_SPAN_ROWS, PAGE_TOKENS)
+        self, layers: int, slots: int, window: int, ahead: int, scratch_tokens: int,
+        new_pool: NewPool,
+    ) -> None:  # fmt: skip
+        self._window_pages = cdiv(window, PAGE_TOKENS)
+        self.ring_pages = self._window_pages + 1 + cdiv(ahead, PAGE_TOKENS)
         self._first_scratch = layers * slots * self.ring_pages
         self.pool = new_pool(self._first_scratch + cdiv(scratch_tokens, PAGE_TOKENS))
         self._tables = torch.arange(self._first_scratch, dtype=torch.int32).view(layers, slots, -1)
         tables = self._tables.to(self.pool.device)
         self.layers = [LayerCache(PagedKV(self.pool, table)) for table in tables]
+
+    def window(self, slot: int, pages: int) -> Selection:
+        """What every layer needs to go on after a sequence's first `pages` pages."""
+        numbers = torch.arange(max(0, pages - self._window_pages), pages) % self.ring_pages
+        return Selection([self.pool], self._tables[:, slot, numbers].flatten().tolist())
 
     def through_scratch(self, slot: int, start: int, end: int) -> list[LayerCache]:
         """Caches for a prefill chunk, whose new pages lie in the scratch until they are settled."""

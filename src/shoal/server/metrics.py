@@ -53,7 +53,8 @@ class Metrics:
         self._requests.labels(finish_reason).inc()
         for field, counter in self._totals.items():
             counter.inc(getattr(stats, field))
-        line = f"{stats.prompt_tokens:,} tokens in ({stats.cached_tokens:,} cached)"
+        note = f": {stats.cache_note}" if stats.cache_note else ""
+        line = f"{stats.prompt_tokens:,} tokens in ({stats.cached_tokens:,} cached{note})"
         line += f", {stats.completion_tokens:,} out"
         if stats.completion_tokens:
             self._first_token.observe(stats.first_token_s)

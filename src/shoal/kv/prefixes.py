@@ -1,0 +1,152 @@
+"""The prefixes that a later prompt can start from. Plain Python: it knows no tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from shoal.kv.pages import Page, Pages, Storage
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+MOST_PREFIXES = 256  # a prompt is compared with each
+
+
+@dataclass(eq=False)
+class Prefix:
+    """Whole pages, which nothing writes to again, and the rings as they stood after them."""
+
+    tokens: NDArray[np.int32]
+    pages: Sequence[Page]
+    snapshot: Sequence[int]  # host blocks; none if the model has no rings
+    drafter: bool  # whether the snapshot has the drafter's context
+    parent: Prefix | None  # the longest other prefix whose pages this one starts with
+    used_at: int
+
+
+class Match(NamedTuple):
+    """What the cache has for a prompt."""
+
+    prefix: Prefix | None
+    pages: Sequence[Page]  # those that the prompt can start from
+    why: str  # there are no more
+
+
+class Prefixes:
+    def __init__(self, frames: int, page_tokens: int, storage: Storage) -> None:
+        self.pages = Pages(frames, storage, self.drop_one)
+        self._page_tokens, self._storage = page_tokens, storage
+        self._all: list[Prefix] = []  # oldest first
+        self._clock = 0  # counts requests
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def find(self, prompt: Sequence[int], drafter: bool) -> Match:
+        """The longest start of the prompt that can be resumed. Its last token is always left."""
+        tokens, size = np.array(prompt, np.int32), self._page_tokens
+        needs_snapshot = self._storage.ring_blocks(1, drafter) > 0
+        best, usable, agreed, differs = None, 0, 0, False
+        for prefix in self._all:
+            common = _common_length(prefix.tokens, tokens)
+            pages = min(common, len(tokens) - 1) // size
+            if needs_snapshot and (pages < len(prefix.pages) or drafter > prefix.drafter):
+                pages = 0
+            if pages > usable:
+                best, usable = prefix, pages
+            agreed, differs = max((agreed, differs), (common, common < len(prefix.tokens)))
+
+        if not agreed:
+            why = "nothing cached starts like it"
+        elif agreed == len(tokens):
+            why = "the whole prompt matches"
+        else:
+            why = f"{'the prompt differs' if differs else 'the cached text ends'} at {agreed:,}"
+        if usable < min(agreed, len(tokens) - 1) // size:
+            why += ", but no later snapshot fits"
+        return Match(best, best.pages[:usable] if best else (), why)
+
+    def resume(self, match: Match, slot: int, drafter: bool) -> list[Page]:
+        """Put a match's snapshot in a slot's rings. The caller now holds its pages."""
+        self._clock += 1
+        if match.prefix:
+            match.prefix.used_at = self._clock
+            self._storage.load_rings(slot, len(match.pages), drafter, match.prefix.snapshot)
+            self.pages.hold(match.pages)
+        return list(match.pages)
+
+    def add(self, tokens: Sequence[int], pages: Sequence[Page], slot: int, drafter: bool) -> None:
+        """Keep the leading whole `pages` of the sequence in a slot, if they are worth the room."""
+        length, parent = len(pages) * self._page_tokens, self._parent(pages)
+        known = parent.tokens if parent else np.empty(0, np.int32)
+        text = np.concatenate([known, np.array(tokens[len(known) : length], np.int32)])
+        for prefix in self._all:
+            if prefix.drafter >= drafter and np.array_equal(prefix.tokens, text):
+                prefix.used_at = self._clock
+                return
+        count, blocks = self._storage.ring_blocks(len(pages), drafter), self.pages.blocks
+        if count > blocks.size:
+            return
+        while len(blocks) < count or len(self._all) == MOST_PREFIXES:
+            if not self.drop_one(worth_at_most=length):
+                return
+        snapshot, parent = blocks.take(count), self._parent(pages)
+        self._storage.save_rings(slot, len(pages), drafter, snapshot)
+        self.pages.hold(pages)
+        self._all.append(Prefix(text, pages, snapshot, drafter, parent, self._clock))
+        if parent and not parent.snapshot:  # then the longer prefix serves every prompt it did
+            self._drop(parent)
+
+    def drop_one(self, worth_at_most: float = np.inf) -> bool:
+        """Forget the prefix that is worth least, if there is one."""
+        worths = self._worths()
+        least = min(worths, key=worths.__getitem__, default=None)
+        if least is None or worths[least] > worth_at_most:
+            return False
+        self._drop(least)
+        return True
+
+    def _worths(self) -> dict[Prefix, float]:
+        """The tokens that each prefix saves, divided by the requests since it was used.
+
+        A conversation's last two, the ends of its prompt and of its reply, stand for its whole
+        length, so it outlasts many short requests. Any other saves the way from its parent.
+        """
+        newest_child = {prefix.parent: prefix for prefix in self._all if prefix.parent}
+        tips = [
+            prefix
+            for prefix in self._all
+            if prefix not in newest_child
+            and (prefix.parent is None or newest_child[prefix.parent] is prefix)
+        ]
+        ends, worths = {*tips, *(tip.parent for tip in tips)}, {}
+        for prefix in self._all:
+            start = len(prefix.parent.tokens) if prefix.parent and prefix not in ends else 0
+            worths[prefix] = (len(prefix.tokens) - start) / (1 + self._clock - prefix.used_at)
+        return worths
+
+    def _parent(self, pages: Sequence[Page]) -> Prefix | None:
+        starts = [
+            prefix
+            for prefix in self._all
+            if len(prefix.pages) < len(pages) and prefix.pages[-1] is pages[len(prefix.pages) - 1]
+        ]
+        return max(starts, key=lambda prefix: len(prefix.pages), default=None)
+
+    def _drop(self, dropped: Prefix) -> None:
+        self._all.remove(dropped)
+        for prefix in self._all:
+            if prefix.parent is dropped:
+                prefix.parent = dropped.parent
+        self.pages.blocks.give(dropped.snapshot)
+        self.pages.release(dropped.pages)
+
+
+def _common_length(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
+    unequal = a[: len(b)] != b[: len(a)]
+    first = int(unequal.argmax())
+    return first if unequal[first] else len(unequal)

@@ -1,0 +1,47 @@
+"""The `Storage` of a loaded model: its caches on the device, and a host store."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from shoal.kv.cache import KVCache
+from shoal.kv.host import HostStore, Selection
+
+
+class TensorStorage:
+    def __init__(
+        self, target: KVCache, drafter: KVCache | None, host_bytes: int, device: torch.device
+    ) -> None:
+        self._target, self._drafter = target, drafter
+        page_bytes = target.in_pool([]).page_bytes  # 0 if every layer has a window
+        self._host = HostStore(host_bytes, page_bytes or 2**16, device)
+        self.host_blocks = self._host.blocks
+
+    def point(self, slot: int, first: int, frames: Sequence[int]) -> None:
+        self._target.assign(slot, frames, first)
+
+    def save_pages(self, frames: Sequence[int], blocks: Sequence[int]) -> None:
+        self._host.save([self._target.in_pool(frames)], blocks)
+
+    def load_pages(self, frames: Sequence[int], blocks: Sequence[int]) -> None:
+        self._host.load([self._target.in_pool(frames)], blocks)
+
+    def ring_blocks(self, pages: int, drafter: bool) -> int:
+        return self._host.blocks_for(self._in_rings(0, pages, drafter))
+
+    def save_rings(self, slot: int, pages: int, drafter: bool, blocks: Sequence[int]) -> None:
+        self._host.save(self._in_rings(slot, pages, drafter), blocks)
+
+    def load_rings(self, slot: int, pages: int, drafter: bool, blocks: Sequence[int]) -> None:
+        self._host.load(self._in_rings(slot, pages, drafter), blocks)
+
+    def close(self) -> None:
+        self._host.close()
+        del self._target, self._drafter
+
+    def _in_rings(self, slot: int, pages: int, drafter: bool) -> list[Selection]:
+        """The drafter's come last, so that a load can stop before them."""
+        caches = [self._target, self._drafter] if drafter and self._drafter else [self._target]
+        return [selection for cache in caches for selection in cache.in_rings(slot, pages)]

@@ -1,0 +1,111 @@
+"""A runner without tensors, whose tokens depend on every key that a real model would read."""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+from shoal.engine.engine import Engine
+from shoal.engine.request import TokenLogprobs
+from shoal.engine.rounds import Outcome, RoundShape
+from shoal.kv.cache import Capacity
+from shoal.speculation.proposer import Block
+from shoal.speculation.speculator import Speculator
+
+PAGE, WINDOW, VOCAB, STALE = 64, 64, 50_021, -1
+RING = WINDOW + 3 * PAGE
+
+
+def reply_to(prompt, count):
+    """A key is the sum of the tokens up to it, and the next token the sum of the keys."""
+    key, total, reply = sum(prompt), int(np.cumsum(prompt).sum()), []
+    for _ in range(count):
+        reply.append(total % VOCAB)
+        key += reply[-1]
+        total += key
+    return reply
+
+
+class Arrays:
+    """A `Storage`. What it copies out of the pool it spoils, so that a late read shows."""
+
+    def __init__(self, slots, frames, host_blocks, context=1024, sliding=True):
+        self.host_blocks, self.sliding, self.pages_loaded = host_blocks, sliding, 0
+        self.pool, self.host = (np.full((n, PAGE), STALE) for n in (frames, host_blocks))
+        self.table = np.zeros((slots, context // PAGE), int)
+        self.rings = np.full((2, slots, RING), STALE)  # the target's, then the drafter's
+
+    def point(self, slot, first, frames):
+        self.table[slot, first : first + len(frames)] = frames
+
+    def save_pages(self, frames, blocks):
+        self.host[blocks], self.pool[frames] = self.pool[frames], STALE
+
+    def load_pages(self, frames, blocks):
+        self.pool[frames], self.host[blocks] = self.host[blocks], STALE
+        self.pages_loaded += len(frames)
+
+    def kept_rings(self, drafter):
+        return [0] * self.sliding + [1] * drafter
+
+    def ring_blocks(self, pages, drafter):
+        return len(self.kept_rings(drafter))
+
+    def save_rings(self, slot, pages, drafter, blocks):
+        for ring, block in zip(self.kept_rings(drafter), blocks, strict=True):
+            self.host[block] = self.rings[ring, slot, _window(pages * PAGE)]
+
+    def load_rings(self, slot, pages, drafter, blocks):
+        self.rings[:, slot] = STALE
+        for i, ring in enumerate(self.kept_rings(drafter)):
+            self.rings[ring, slot, _window(pages * PAGE)] = self.host[blocks[i]]
+
+
+def _window(end):
+    return np.arange(max(0, end - WINDOW), end) % RING
+
+
+class StandIn:
+    def __init__(self, capacity, storage):
+        self.capacity, self.storage, self.prefilled = capacity, storage, []
+        self.target = SimpleNamespace(spec=SimpleNamespace(vocab=VOCAB))
+        self.drafting = {}  # by slot, as its prefill said
+        self.sampler = SimpleNamespace(assign=lambda slot, *_: self.drafting.pop(slot, None))
+
+    def prefill(self, span, encodes):
+        self.prefilled.append((span.start, span.start + len(span.tokens)))
+        self.drafting[span.slot] = encodes
+        self._run(span, encodes, checks_drafter=encodes)
+
+    def shape(self, rows, sequences, drafts, alternatives):
+        return RoundShape(rows, sequences, encodes=drafts is not None)
+
+    def start_round(self, spans, shape):
+        self._outcomes = []
+        for span in spans:
+            chosen = self._run(span, shape.encodes, self.drafting.get(span.slot, False))
+            right = [a == b for a, b in zip(span.tokens[1:], chosen, strict=False)]
+            new = chosen[: 1 + [*right, False].index(False)]
+            self._outcomes.append(Outcome(new, [TokenLogprobs(0.0, ())] * len(new), Block()))
+
+    def finish_round(self):
+        return self._outcomes
+
+    def _run(self, span, encodes, checks_drafter):
+        (slot, start, tokens), storage = span, self.storage
+        positions = np.arange(start + len(tokens))
+        where = storage.table[slot, positions // PAGE] * PAGE + positions % PAGE
+        past = storage.pool.ravel()[where[:start]]
+        for ring in storage.kept_rings(checks_drafter):
+            assert np.array_equal(storage.rings[ring, slot, _window(start)], past[-WINDOW:])
+        keys = np.cumsum(tokens) + (past[-1] if start else 0)
+        storage.pool.ravel()[where[start:]] = keys
+        storage.rings[: 1 + encodes, slot, positions[start:] % RING] = keys
+        return ((past.sum() + np.cumsum(keys)) % VOCAB).tolist()
+
+
+def stand_in_engine(*, frames, host_blocks, context=1024, slots=4, sliding=True):
+    """Its chunks are two pages long, so it saves a prefix every 256 tokens."""
+    storage = Arrays(slots, frames, host_blocks, context, sliding)
+    runner = StandIn(Capacity(slots, context, frames, 2 * PAGE), storage)
+    text = SimpleNamespace(sampling={}, stop_ids=frozenset())
+    return Engine(runner, Speculator(0, False, None), text, None, "")

@@ -1,0 +1,160 @@
+"""What is reused, what is forgotten and who waits, on a stand-in for the model."""
+
+import pytest
+
+from shoal.server.metrics import Metrics
+from shoal.speculation.proposer import NoDrafts
+from shoal.speculation.replay import Replay
+from tests.engine.support import Reply, drain, random_tokens, request_for, run_together
+from tests.reuse.stand_in import VOCAB, reply_to, stand_in_engine
+
+TEXT = random_tokens(4000, vocab=VOCAB)
+
+
+@pytest.fixture
+def engine():
+    return stand_in_engine(frames=64, host_blocks=200, context=4096)
+
+
+def ask(engine, prompt, max_tokens=1, drafter=False, reuse=True):
+    """The request's stats, once its reply has proved right."""
+    expected = reply_to(prompt, max_tokens)
+    proposer = Replay(prompt + expected, 15, VOCAB) if drafter else NoDrafts()
+    request = request_for(prompt, proposer, reuse=reuse, max_tokens=max_tokens)
+    assert run_together(engine, [request])[0].tokens == expected
+    return request.stats
+
+
+def test_a_prompt_sent_again_after_a_reply_longer_than_the_window_is_nearly_all_reused(engine):
+    first, second = (ask(engine, TEXT[:3000], 200) for _ in range(2))
+    assert (first.cached_tokens, first.cache_note) == (0, "nothing cached starts like it")
+    assert (second.cached_tokens, second.cache_note) == (2944, "the whole prompt matches")
+
+
+def test_the_next_turn_reuses_the_reply_and_goes_on_along_the_grid(engine):
+    ask(engine, TEXT[:300], 160)
+    engine.runner.prefilled.clear()
+    stats = ask(engine, TEXT[:300] + reply_to(TEXT[:300], 160) + TEXT[:200])
+    assert (stats.cached_tokens, stats.cache_note) == (448, "the cached text ends at 448")
+    assert engine.runner.prefilled == [(448, 512), (512, 640), (640, 659)]
+
+
+@pytest.mark.parametrize("changed", [0, 255, 256, 700, 1279, 1500, 1999])
+def test_an_edit_in_the_prompt_or_the_reply_recomputes_at_most_one_interval(engine, changed):
+    ask(engine, TEXT[:1000], 1000)
+    edited = TEXT[:1000] + reply_to(TEXT[:1000], 1000) + [5]
+    edited[changed] += 1
+    stats = ask(engine, edited)
+    assert changed - 256 < stats.cached_tokens <= changed
+    assert changed in (0, 1999) or f"the prompt differs at {changed:,}" in stats.cache_note
+
+
+@pytest.mark.parametrize("length", [193, 194, 200, 201, 250])
+def test_a_turn_replayed_with_another_ending_to_its_prompt_keeps_the_prefix(engine, length):
+    ask(engine, TEXT[:length], 5)
+    assert ask(engine, [*TEXT[: length - 3], 7, *TEXT[:50]]).cached_tokens >= 128
+
+
+def test_a_model_without_rings_resumes_at_any_page_and_keeps_one_prefix_a_conversation():
+    engine = stand_in_engine(frames=16, host_blocks=2, sliding=False)
+    ask(engine, TEXT[:600], 300)
+    assert len(engine._scheduler.prefixes) == 1
+    assert ask(engine, [*TEXT[:400], 7]).cached_tokens == 384
+
+
+def test_a_snapshot_without_the_drafters_context_serves_only_requests_that_need_none(engine):
+    drafters = (False, True, True, False)
+    stats = [ask(engine, TEXT[:500], drafter=drafter) for drafter in drafters]
+    assert [each.cached_tokens for each in stats] == [0, 0, 448, 448]
+    assert stats[1].cache_note.endswith("but no later snapshot fits")
+
+
+def test_a_request_that_declines_reuse_takes_nothing_and_leaves_nothing(engine):
+    cached = [ask(engine, TEXT[:500], reuse=r).cached_tokens for r in (False, True, False, True)]
+    assert cached == [0, 0, 0, 448]
+
+
+def test_requests_that_arrive_together_read_their_prompt_once_and_share_its_pages():
+    engine = stand_in_engine(frames=16, host_blocks=64)
+    requests = [request_for(TEXT[:660], reuse=True, max_tokens=20) for _ in range(4)]
+    for request in requests:
+        engine.submit(request)
+    for _ in range(12):
+        engine.step()
+    assert [request.stats.cached_tokens for request in requests] == [0, 640, 640, 640]
+    assert engine.pages_in_use == 10 + 4
+
+
+@pytest.mark.parametrize(("steps", "kept"), [(1, 128), (3, 384), (5 + 70, 640)])
+def test_a_cancelled_request_leaves_what_it_had_finished(engine, steps, kept):
+    request = request_for(TEXT[:600], reuse=True)
+    engine.submit(request)
+    for _ in range(steps):
+        engine.step()
+    engine.cancel(request)
+    assert not engine.busy
+    assert ask(engine, TEXT[:600] + reply_to(TEXT[:600], 100)).cached_tokens == kept
+
+
+def test_side_requests_that_overflow_both_tiers_leave_the_conversation_cached():
+    engine, conversation = stand_in_engine(frames=64, host_blocks=30, context=4096), TEXT[:3000]
+    ask(engine, conversation, 70)
+    for turn in range(5):
+        conversation = conversation + reply_to(conversation, 70)
+        for side in range(15):  # 60 pages and 30 snapshots, beside the conversation's 47 or more
+            ask(engine, random_tokens(200, seed=100 * turn + side + 1), 70)
+        known, conversation = len(conversation), conversation + TEXT[:30]
+        assert ask(engine, conversation, 70).cached_tokens == (known - 1) // 64 * 64
+    assert engine.runner.storage.pages_loaded
+
+
+def test_an_abandoned_conversation_gives_way_in_the_end():
+    engine = stand_in_engine(frames=16, host_blocks=8)
+    ask(engine, TEXT[:1000])
+    for seed in range(1, 30):
+        ask(engine, random_tokens(600, seed))
+    assert ask(engine, random_tokens(600, 29)).cached_tokens == 576
+    assert ask(engine, TEXT[:1000]).cached_tokens == 0
+
+
+def unlimited(engine, count):
+    requests = [request_for(random_tokens(10, seed), reuse=True) for seed in range(count)]
+    for request in requests:
+        engine.submit(request)
+    return requests
+
+
+def test_requests_without_a_limit_run_together_and_the_youngest_are_parked_until_there_is_room():
+    engine = stand_in_engine(frames=16, host_blocks=49)
+    requests, finished, together = unlimited(engine, 4), [], []
+    replies = {request: Reply() for request in requests}
+    while engine.busy:
+        updates = engine.step()
+        together.append(sum(bool(update.tokens) for update in updates))
+        for update in updates:
+            replies[update.request].take(update)
+            finished += [update.request] if update.finish_reason else []
+    assert together.count(4) > 200 and finished == requests
+    assert engine.runner.storage.pages_loaded
+    for request, reply in replies.items():
+        assert reply.tokens == reply_to(request.prompt, 1014)
+
+
+@pytest.mark.parametrize(("host_blocks", "running"), [(0, 1), (16, 1), (17, 2)])
+def test_a_request_waits_unless_the_host_could_park_it(host_blocks, running):
+    engine = stand_in_engine(frames=16, host_blocks=host_blocks)
+    requests = unlimited(engine, 3)
+    for _ in range(10):
+        engine.step()
+    assert sum(request.stats.rounds > 0 for request in requests) == running
+    assert [reply.finish_reason for reply in drain(engine, requests)] == ["length"] * 3
+
+
+def test_the_log_line_says_how_much_was_cached_and_why_no_more(engine, caplog):
+    ask(engine, TEXT[:1000])
+    stats = ask(engine, [*TEXT[:600], 7, 7], 5)
+    with caplog.at_level("INFO", "shoal"):
+        Metrics(engine, lambda: 0).record(stats, "length")
+    [line] = caplog.messages
+    assert "602 tokens in (512 cached: the prompt differs at 600, but no later snapshot" in line
+    assert "5 out, first after" in line and line.endswith("a second, 1.0 a round")

@@ -1,0 +1,45 @@
+"""Thousands of requests under tight caps: no wrong token, no leak, and no growth."""
+
+import gc
+
+import pytest
+
+from shoal.engine.scheduler import Sequence
+from shoal.kv.pages import Page
+from shoal.kv.prefixes import MOST_PREFIXES, Prefix
+from tests.engine.support import generate, random_tokens
+from tests.reuse.stand_in import reply_to, stand_in_engine
+from tests.reuse.traffic import assert_nothing_leaked, run_traffic
+
+
+def alive():
+    gc.collect()
+    kinds = list(map(type, gc.get_objects()))
+    return {kind: kinds.count(kind) for kind in (Sequence, Page, Prefix)}
+
+
+def test_2000_requests_with_cancellations_get_the_right_tokens_and_leave_only_the_cache():
+    before, engine = alive(), stand_in_engine(frames=16, host_blocks=40)
+    stats = run_traffic(engine, reply_to, 2000, longest_reply=200)
+    assert sum(each.cached_tokens > 0 for each in stats) > 500
+    assert engine.runner.storage.pages_loaded > 1000
+    after = alive()
+    assert after[Sequence] <= before[Sequence]
+    assert after[Page] - before[Page] <= 16 + 40 and after[Prefix] - before[Prefix] <= 40
+    assert_nothing_leaked(engine)
+
+
+@pytest.mark.parametrize("sliding", [True, False])
+@pytest.mark.parametrize("host_blocks", [0, 1, 2, 9, 200])
+def test_any_size_of_host_store_will_do(host_blocks, sliding):
+    engine = stand_in_engine(frames=8, host_blocks=host_blocks, context=512, sliding=sliding)
+    stats = run_traffic(engine, reply_to, 100, longest_reply=200, seed=host_blocks)
+    assert any(each.cached_tokens for each in stats) == (host_blocks > 0)
+    assert_nothing_leaked(engine)
+
+
+def test_the_index_stops_growing_though_there_is_room():
+    engine = stand_in_engine(frames=16, host_blocks=10_000)
+    for seed in range(MOST_PREFIXES + 20):
+        generate(engine, random_tokens(80, seed), reuse=True, max_tokens=1)
+    assert len(engine._scheduler.prefixes) == MOST_PREFIXES
