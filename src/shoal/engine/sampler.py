@@ -21,6 +21,7 @@ class Sampler:
     def __init__(self, slots: int, vocab: int, device: torch.device) -> None:
         self.state = SamplerState.greedy(slots + 1, vocab, device)
         self.greedy_slot = slots  # never assigned: the drafter's rows use it
+        self._masks = np.zeros(self.state.masks.shape, np.int32)  # what the device has
 
     def assign(
         self, slot: int, params: SamplingParams, prompt: Sequence[int], masked: bool
@@ -47,4 +48,6 @@ class Sampler:
         return np.full((rows, self.state.masks.shape[1]), -1, np.int32)
 
     def set_masks(self, first_row: int, masks: NDArray[np.int32]) -> None:
-        self.state.masks[first_row : first_row + len(masks)] = torch.from_numpy(masks)
+        rows = slice(first_row, first_row + len(masks))
+        if not np.array_equal(self._masks[rows], masks):  # a thinking budget's seldom change
+            self._masks[rows], self.state.masks[rows] = masks, torch.from_numpy(masks)
