@@ -56,27 +56,31 @@ def assert_same(reply, cold, device):
 @pytest.mark.parametrize("tier", ["pool", "host"])
 def test_a_hit_on_the_chunk_grid_gives_the_cold_runs_bits(engine, device, loads, tier):
     """It resumes where the cold run began a chunk, so even a GPU does the very same sums."""
-    prompt = random_tokens(420, seed=tier)
+    prompt = random_tokens(220, seed=tier)
     cold, _ = run(engine, prompt, reuse=True, max_tokens=8)
     # Another prompt then leaves its own keys in the slot's rings, and a long one fills the pool.
-    run(engine, random_tokens(CONTEXT - 1 if tier == "host" else 60), max_tokens=1)
+    run(engine, random_tokens(CONTEXT - 1 if tier == "host" else 200), max_tokens=1)
     warm, cached = run(engine, prompt, reuse=True, max_tokens=8)
-    assert (cached, loads.called) == (384, tier == "host")
+    assert (cached, loads.called) == (192, tier == "host")
     assert_same(warm, cold, device)
 
 
-def test_the_drafter_guesses_after_a_hit_as_it_does_cold(engine, device):
-    prompt = random_tokens(420, seed=2)
-    _, cold = draft_logits(engine, prompt, Replay([], 3, VOCAB), 2)
-    run(engine, prompt, reuse=True, max_tokens=1)
-    run(engine, random_tokens(CONTEXT - 1, seed=3))
+@pytest.mark.parametrize(("length", "hit"), [(420, 384), (380, 320)], ids=["on grid", "mid-chunk"])
+def test_the_drafter_guesses_after_a_hit_as_it_does_cold(engine, device, length, hit):
+    if device == "cuda" and hit % 192:
+        pytest.skip("off the grid, a GPU rounds differently from the cold run")
+    text = random_tokens(length, seed=length)
+    run(engine, text, reuse=True, max_tokens=1)
+    run(engine, random_tokens(CONTEXT - 1), max_tokens=1)
+    prompt = text[: hit + 2]  # so that most of the drafter's window comes from the snapshot
     with (
         mock.patch("tests.models.drafting.generate", partial(generate, reuse=True)),
         mock.patch.object(engine.runner, "prefill", wraps=engine.runner.prefill) as prefill,
     ):
         _, warm = draft_logits(engine, prompt, Replay([], 3, VOCAB), 2)
-    assert [call.args[0].start for call in prefill.call_args_list] == [384]
-    np.testing.assert_allclose(warm[420], cold[420], rtol=0, atol=1e-3)
+    _, cold = draft_logits(engine, prompt, Replay([], 3, VOCAB), 2)
+    assert [call.args[0].start for call in prefill.call_args_list] == [hit]
+    np.testing.assert_allclose(warm[hit + 2], cold[hit + 2], rtol=0, atol=1e-3)
 
 
 def test_parked_requests_get_the_bits_that_they_get_alone(engine, device, loads):

@@ -13,7 +13,7 @@ from shoal.kv.pages import Page, Pages, Storage
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-MOST_PREFIXES = 256  # a prompt is compared with each
+MOST_PREFIXES = 256  # the index is a list, searched for each prompt
 
 
 @dataclass(eq=False)
@@ -51,8 +51,7 @@ class Prefixes:
         tokens, size = np.array(prompt, np.int32), self._page_tokens
         needs_snapshot = self._storage.ring_blocks(1, drafter) > 0
         best, usable, agreed, differs = None, 0, 0, False
-        for prefix in self._all:
-            common = _common_length(prefix.tokens, tokens)
+        for prefix, common in self._common_lengths(tokens).items():
             pages = min(common, len(tokens) - 1) // size
             if needs_snapshot and (pages < len(prefix.pages) or drafter > prefix.drafter):
                 pages = 0
@@ -110,6 +109,17 @@ class Prefixes:
         self._drop(least)
         return True
 
+    def _common_lengths(self, tokens: NDArray[np.int32]) -> dict[Prefix, int]:
+        """A parent's follows from its child's, so a conversation is compared only once."""
+        lengths: dict[Prefix, int] = {}
+        for prefix in reversed(self._all):
+            if prefix not in lengths:
+                unequal = prefix.tokens[: len(tokens)] != tokens[: len(prefix.tokens)]
+                lengths[prefix] = int(unequal.argmax()) if unequal.any() else len(unequal)
+            if prefix.parent:
+                lengths[prefix.parent] = min(lengths[prefix], len(prefix.parent.tokens))
+        return lengths
+
     def _worths(self) -> dict[Prefix, float]:
         """The tokens that each prefix saves, divided by the requests since it was used.
 
@@ -144,9 +154,3 @@ class Prefixes:
                 prefix.parent = dropped.parent
         self.pages.blocks.give(dropped.snapshot)
         self.pages.release(dropped.pages)
-
-
-def _common_length(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
-    unequal = a[: len(b)] != b[: len(a)]
-    first = int(unequal.argmax())
-    return first if unequal[first] else len(unequal)
