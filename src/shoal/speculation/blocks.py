@@ -16,7 +16,8 @@ _EDGES = [math.log(edge) for edge in (0.04, 0.15, 0.3, 0.5, 0.7, 0.85, 0.95)]
 _PRIORS = [0.03, 0.1, 0.22, 0.4, 0.6, 0.78, 0.9, 0.97]
 
 _SHORT_BLOCK = 7  # each length asked for is another CUDA graph, so there is only one besides full
-_SHORT_AFTER_ROUNDS = 32
+_SHORT_AFTER_ROUNDS = 40  # in which the full block did not pay
+_UNCHECKED_ROUNDS = 8  # after one in which it did, to spare the host's time
 _FULL_BLOCK_GAIN = 1.02  # below which it does not repay its longer pass
 _TRIAL_BLOCKS, _PAUSED_BLOCKS, _REMEMBERED_BLOCKS = 4, 7, 31
 _FIRST_PAUSE = 4  # rounds
@@ -69,7 +70,8 @@ class Pace:
         self._tokens += weight * (tokens - self._tokens)
         self._drafts += weight * (drafts - self._drafts)
         self._short_rounds += 1
-        if drafts >= _SHORT_BLOCK and self._full_block_pays(survival):
+        checked = drafts >= _SHORT_BLOCK and self._short_rounds > _UNCHECKED_ROUNDS
+        if checked and self._full_block_pays(survival):
             self._short_rounds = 0
         return drafts, tokens
 

@@ -16,7 +16,7 @@ _DRAFT_PASS_SHARE = 0.1
 _NO_PASS_SHARE = 0.8  # of a round that has one row and a draft pass
 _ONE_ROW_SHARE = 0.5  # of a round of several: on a CPU the second row is the dearest
 
-_BAND_ENDS = (0, 1, 2, 4, 6, 8, 12, 16, 24, 32, 48)
+_BAND_ENDS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48)
 _LEAST_SAMPLES, _MOST_SAMPLES = 3, 9
 _STALE_ROUNDS = 512  # after these a time is a guess again, since the load may have changed
 _REFIT_ROUNDS = 32

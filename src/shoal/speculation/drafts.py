@@ -12,6 +12,7 @@ from shoal.speculation.proposer import Block
 
 _LONGEST_PAUSE = 64  # rounds without the drafter
 _LONGEST_PAUSE_IN_DOUBT = 16  # of the pairing, which only draft passes can settle
+_COPY_MARGIN = 1.07  # a chance match that promises less is within the error of the timings
 
 
 class Drafts:
@@ -73,6 +74,6 @@ class Drafts:
                 count, tokens = best_length(guessed, seconds)
         if copied:
             copies, copied_tokens = best_length(copied, seconds)
-            if copied_tokens / seconds[copies] > tokens / seconds[count]:
+            if copied_tokens / seconds[copies] > _COPY_MARGIN * tokens / seconds[count]:
                 return copies, True
         return count, False

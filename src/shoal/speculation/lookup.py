@@ -11,7 +11,7 @@ from shoal.speculation.odds import Odds
 from shoal.speculation.proposer import MOST_DRAFTS
 
 # A copy is graded by how many tokens it has matched so far.
-_PRIORS = {1: 0.2, 2: 0.35, 3: 0.5, 4: 0.6, 6: 0.7, 8: 0.8, 12: 0.87, 16: 0.92, 32: 0.96, 64: 0.98}
+_PRIORS = {1: 0.15, 2: 0.3, 3: 0.5, 4: 0.6, 6: 0.7, 8: 0.8, 12: 0.87, 16: 0.92, 32: 0.96, 64: 0.98}
 _TOP_GRADE_FROM = max(_PRIORS)
 _GRADES = [bisect_right(list(_PRIORS), n) - 1 for n in range(_TOP_GRADE_FROM + MOST_DRAFTS)]
 
