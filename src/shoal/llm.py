@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self, overload
 
@@ -40,14 +41,16 @@ class LLM:
         **settings: Any,
     ) -> None:
         self.settings = Settings(model, **settings)
+
+        from shoal.engine.device import choose_device  # PyTorch takes seconds to import
+        from shoal.engine.startup import start_engine
+
+        # First, so that an unusable GPU is named before a download and not after it.
+        settled = replace(self.settings, device=choose_device(self.settings.device).type)
         self.checkpoint = open_model(model, progress)
         self.tokenizer = Tokenizer(self.checkpoint.text)
         self.template = ChatTemplate(self.tokenizer, self.checkpoint.spec.architecture)
-
-        # PyTorch takes seconds to import, and a mistyped name should not wait for it.
-        from shoal.engine.startup import start_engine
-
-        self._driver = Driver(start_engine(self.checkpoint, self.settings, progress), progress)
+        self._driver = Driver(start_engine(self.checkpoint, settled, progress), progress)
 
     @property
     def engine(self) -> Engine:

@@ -30,6 +30,7 @@ def machine(monkeypatch, tmp_path):
     monkeypatch.setattr(device, "find_spec", lambda name: name)
     monkeypatch.setattr(torch.version, "cuda", "12.8")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80", "sm_90"])
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "card")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 6))
@@ -46,6 +47,7 @@ def test_a_usable_gpu_is_chosen_unless_the_cpu_is_asked_for(machine):
         ("version.cuda", None, "built without CUDA. Install a CUDA build"),
         ("cuda.is_available", old_driver, "too old for CUDA 12.8.*Update the driver"),
         ("cuda.is_available", lambda: False, "No NVIDIA GPU.*nvidia-smi"),
+        ("cuda.get_arch_list", lambda: ["sm_70", "sm_75"], "not built for.*sm_86.*newer CUDA"),
         ("cuda.get_device_capability", lambda: (7, 5), "card is sm_75.*sm_80 or later"),
     ],
 )

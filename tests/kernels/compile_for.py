@@ -60,6 +60,8 @@ def q4_k_m(name):
 
 
 def with_q8_0_attention(name):
+    if re.match(r"blk\.2\..*exps", name):  # as in the last layers of the 96 GB file
+        return Encoding.BF16
     return Encoding.F32 if "inp" in name else Encoding.Q4_K if "exps" in name else Encoding.Q8_0
 
 

@@ -62,5 +62,7 @@ def test_a_drafters_full_layer_keeps_the_whole_context_and_a_block_past_its_end(
 def test_rings_do_not_grow_with_the_context():
     short, long = (cache_for([None, 512], context=context) for context in (1024, 65536))
     entry_bytes = 2 * 8
-    assert short.ring_bytes == long.ring_bytes == (SLOTS * (512 + PAGE + SPAN) + CHUNK) * entry_bytes
+    assert (
+        short.ring_bytes == long.ring_bytes == (SLOTS * (512 + PAGE + SPAN) + CHUNK) * entry_bytes
+    )
     assert long.pool_bytes == SLOTS * 65536 * entry_bytes

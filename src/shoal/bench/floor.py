@@ -17,10 +17,10 @@ from shoal.kernels.batch import Routing
 _COPY_BYTES = 256 * 2**20  # several times any GPU's cache
 
 
-def copy_bandwidth(device: torch.device) -> float:
+def copy_bandwidth(device: str) -> float:
     """Bytes read plus bytes written a second, in the best of a few large copies."""
     source = torch.randint(0, 255, (_COPY_BYTES,), dtype=torch.uint8, device=device)
-    target, copies, seconds = torch.empty_like(source), 20 if device.type == "cuda" else 1, []
+    target, copies, seconds = torch.empty_like(source), 20 if device == "cuda" else 1, []
     for _ in range(3):
         began = time.perf_counter()
         for _ in range(copies):

@@ -16,6 +16,8 @@ from shoal.cli.accept import accept
 from shoal.cli.loading import loaded
 from shoal.cli.options import with_settings
 from shoal.cli.progress import ProgressDisplay
+from shoal.cli.terminal import note
+from shoal.engine.params import SamplingParams
 from shoal.engine.settings import Settings
 from shoal.errors import ShoalError
 
@@ -34,21 +36,32 @@ def speed(
         Path | None,
         typer.Option(help="Time a random Laguna XS and drafter, kept in this folder (21 GB)."),
     ] = None,
+    synthetic_drafter: Annotated[
+        str, typer.Option(help="Its encoding: q4_0, q8_0, or bf16 like the published one.")
+    ] = "q4_0",
     repeats: Annotated[int, typer.Option(min=1, max=100, help="Requests for each figure.")] = 3,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Time steps, rounds and prefill beside their floor, and check that drafts change nothing."""
     if invocation.invoked_subcommand:
         return
+    began = time.perf_counter()
+    from shoal.engine.device import choose_device
+
+    settings = replace(settings, device=choose_device(settings.device).type)
     if synthetic:
         from shoal.bench.synthetic import write_synthetic
 
+        writing = time.perf_counter()
         with ProgressDisplay() as progress:
-            model, drafter = write_synthetic(synthetic, progress=progress)
+            model, drafter = write_synthetic(
+                synthetic, draft_type=synthetic_drafter, progress=progress
+            )
+        began += time.perf_counter() - writing
         settings = replace(
             settings, model=model, draft=drafter if settings.draft == "auto" else settings.draft
         )
-    report = _measure(settings, repeats)
+    report = _measure(settings, repeats, began)
     report["synthetic"] = bool(synthetic)
     if as_json:
         print(json.dumps(report, indent=2))
@@ -58,25 +71,27 @@ def speed(
         raise ShoalError("Drafting changed the output. Please report this, with the lines above.")
 
 
-def _measure(settings: Settings, repeats: int) -> dict[str, Any]:
+def _measure(settings: Settings, repeats: int, began: float) -> dict[str, Any]:
     from shoal.bench.floor import copy_bandwidth
     from shoal.bench.timing import Timer
-    from shoal.engine.device import choose_device
 
-    bandwidth = copy_bandwidth(choose_device(settings.device))  # while there is memory to spare
-    began = time.perf_counter()
+    bandwidth = copy_bandwidth(settings.device)  # while there is memory to spare
     with loaded(settings) as llm:
-        load_s = time.perf_counter() - began
         if llm.engine.context < _LEAST_CONTEXT:
             raise ShoalError(
                 f"Timing needs room for replies. Use --context {_LEAST_CONTEXT} or more."
             )
-        timer = Timer(llm.engine, llm.checkpoint, bandwidth, repeats)
+        llm.generate([0], SamplingParams(max_tokens=1))
+        start_s = time.perf_counter() - began
+        timer, figures = Timer(llm.engine, llm.checkpoint, bandwidth, repeats), []
+        for figure in timer.figures():
+            note(f"Timed: {figure.name}")
+            figures.append(asdict(figure))
         return {
             "engine": llm.engine.summary,
-            "load_s": load_s,
+            "start_to_first_token_s": start_s,
             "copy_gb_s": bandwidth / 1e9,
-            "figures": [asdict(figure) for figure in timer.figures()],
+            "figures": figures,
             "same_with_drafts": dict(timer.drafting_changes_nothing()),
         }
 
@@ -88,7 +103,8 @@ def _show(report: dict[str, Any]) -> None:
         cells = zip((figure["ms"], figure["floor_ms"], figure["experts"]), (3, 2, 1), strict=True)
         table.add_row(figure["name"], *("" if x is None else f"{x:.{n}f}" for x, n in cells))
     Console().print(table)
-    print(f"Loaded in {report['load_s']:.1f} s. Copy bandwidth {report['copy_gb_s']:,.0f} GB/s.")
+    print(f"Start to first token {report['start_to_first_token_s']:.1f} s.")
+    print(f"Copy bandwidth {report['copy_gb_s']:,.0f} GB/s.")
     for name, same in report["same_with_drafts"].items():
         print(f"With and without drafts, {name}: {'identical' if same else 'DIFFERENT'}.")
     if report["synthetic"]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -62,7 +62,7 @@ def run(
     opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
 
     display = ProgressDisplay()
-    with loaded(settings, display) as llm:
+    with loaded(replace(settings, max_concurrent=1), display) as llm:
         if think and llm.tokenizer.think_close_id is None:
             note("This model has no thinking mode, so --think changes nothing.")
         speaker = _Speaker(llm, params, think, as_json, display, interactive=prompt is None)

@@ -45,6 +45,19 @@ def free_bytes(device: torch.device) -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
+def cap_tensors(device: torch.device, most_bytes: int | None) -> None:
+    """At the cap, PyTorch gives back blocks that it has cached before it takes new ones."""
+    total = torch.cuda.mem_get_info(device)[1]
+    torch.cuda.set_per_process_memory_fraction(min(1.0, (most_bytes or total) / total), device)
+
+
+def ran_out_of_memory(error: BaseException) -> bool:
+    """Neither PyTorch's CPU allocator nor CUDA itself has an error type for it."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        words in str(error) for words in ("DefaultCPUAllocator", "out of memory")
+    )
+
+
 def _container_limit() -> int:
     """In a container, /proc/meminfo describes the whole machine."""
     try:
@@ -73,6 +86,12 @@ def _why_no_gpu() -> str | None:
         return (
             f"The {torch.cuda.get_device_name()} is sm_{major}{minor}; the kernels need sm_80 or "
             f"later (RTX 30 series and up). Pick another card with CUDA_VISIBLE_DEVICES, {_OR_CPU}"
+        )
+    built_for = torch.cuda.get_arch_list()
+    if built_for and not any(arch.startswith((f"sm_{major}", "compute_")) for arch in built_for):
+        return (
+            f"PyTorch {torch.__version__} was not built for the {torch.cuda.get_device_name()} "
+            f"(sm_{major}{minor}). Install a build for a newer CUDA, {_OR_CPU}"
         )
     return None
 

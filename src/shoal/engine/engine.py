@@ -9,6 +9,7 @@ from numbers import Integral
 import torch
 
 from shoal.checkpoint.contents import TextConfig
+from shoal.engine.device import ran_out_of_memory
 from shoal.engine.params import SamplingParams
 from shoal.engine.plan import MemoryPlan
 from shoal.engine.request import FinishReason, Request, TokenLogprobs, Update
@@ -253,9 +254,8 @@ class Engine:
         self._updates.append(Update(sequence.request, finish_reason="error", error=error))
 
     def _fail_for_memory(self, sequences: list[Sequence], stage: str, error: Exception) -> None:
-        """Any other fault is raised again. PyTorch's CPU allocator has no error type of its own."""
-        typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
-        if not typed and "DefaultCPUAllocator" not in str(error):
+        """Any other fault is raised again."""
+        if not ran_out_of_memory(error):
             raise error
         message = f"Memory ran out during {stage}. Close other programs, or lower --context."
         for sequence in sequences:

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+MOST_GRAPHS = 40  # each takes GPU memory, which the plan must bound
+
 Shape = TypeVar("Shape", bound=Hashable)
 
 
@@ -50,7 +52,8 @@ class Graphs(Direct[Shape]):
         self._results = torch.empty(most_outputs, dtype=torch.int32, pin_memory=True)
 
     def start(self, shape: Shape, inputs: Sequence[int]) -> None:
-        captured = self._graphs.get(shape) or self._capture(shape, len(inputs))
+        captured = self._graphs.pop(shape, None) or self._capture(shape, len(inputs))
+        self._graphs[shape] = captured  # so the first is the one unused for longest
         captured.inputs[:] = inputs
         captured.graph.replay()
         self._done.record()
@@ -73,5 +76,6 @@ class Graphs(Direct[Shape]):
                 outputs = copy_words(self._results[: len(on_device)], on_device)
             finally:
                 graph.capture_end()
-        self._graphs[shape] = _Captured(graph, inputs.numpy(), outputs.numpy())
-        return self._graphs[shape]
+        if len(self._graphs) >= MOST_GRAPHS:
+            del self._graphs[next(iter(self._graphs))]
+        return _Captured(graph, inputs.numpy(), outputs.numpy())

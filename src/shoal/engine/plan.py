@@ -64,12 +64,16 @@ def plan_memory(
             return sizes.plan(context, pools[fit - 1])
 
     tokens = asked or min(_LEAST_CONTEXT, wanted)
-    remedy = "Free some memory, raise --vram, or" if gpu else "Free some memory, or"
-    other = f"use --context {context}" if context >= _LEAST_CONTEXT else "choose a smaller model"
+    remedies = ["Free some memory", *(["raise --vram"] if gpu and settings.vram else [])]
+    if settings.max_concurrent > 1:
+        remedies.append("lower --max-concurrent")
+    if drafter:
+        remedies.append("use --draft none")
+    last = f"use --context {context}" if context >= _LEAST_CONTEXT else "choose a smaller model"
     raise ShoalError(
         f"{checkpoint.name} with a context of {tokens:,} tokens needs "
         f"{sizes.least_bytes(tokens) / 2**30:.2f} GiB of {'GPU ' if gpu else ''}memory, and "
-        f"{budget / 2**30:.2f} GiB is available. {remedy} {other}."
+        f"{budget / 2**30:.2f} GiB is available. {', '.join(remedies)}, or {last}."
     )
 
 

@@ -7,7 +7,7 @@ import torch
 from shoal.checkpoint import open_drafter
 from shoal.checkpoint.contents import Checkpoint, DraftCheckpoint
 from shoal.engine import warmup
-from shoal.engine.device import choose_device, free_bytes
+from shoal.engine.device import cap_tensors, choose_device, free_bytes, ran_out_of_memory
 from shoal.engine.engine import Engine
 from shoal.engine.plan import CUDA_CONTEXT_BYTES, MemoryPlan, plan_memory, with_host_cache
 from shoal.engine.runner import Runner
@@ -20,19 +20,23 @@ from shoal.models.weights import Weights
 from shoal.progress import Progress, silent
 from shoal.speculation.speculator import Speculator
 
+_DESKTOP_BYTES = 256 * 2**20  # left for whatever else draws on the card, unless --vram says
+
 
 def start_engine(checkpoint: Checkpoint, settings: Settings, progress: Progress = silent) -> Engine:
     device = choose_device(settings.device)
-    gpu, budget = device.type == "cuda", free_bytes(device)
-    if gpu:
-        budget = min(budget + CUDA_CONTEXT_BYTES, settings.vram_bytes or 2**63)
+    gpu, budget = device.type == "cuda", _budget(device, settings.vram_bytes)
     name = {"auto": checkpoint.drafter, "none": None, "lookup": None}.get(
         str(settings.draft), settings.draft
     )
-    drafter = open_drafter(name, checkpoint.spec, progress) if name else None
+    drafter = None
+    if name and settings.fixed_drafts != 0:
+        drafter = open_drafter(name, checkpoint.spec, progress)
     plan = plan_memory(checkpoint, drafter, settings, gpu=gpu, budget=budget)
     free_ram = free_bytes(torch.device("cpu")) if gpu else budget - plan.nbytes
     plan = with_host_cache(plan, settings, free_ram)
+    if gpu:
+        cap_tensors(device, settings.vram_bytes and settings.vram_bytes - plan.parts["runtime"])
     try:
         runner = load(checkpoint, drafter, plan, _tuned() if gpu else Twins(), device, progress)
         speculator = Speculator(
@@ -44,11 +48,12 @@ def start_engine(checkpoint: Checkpoint, settings: Settings, progress: Progress 
         )
         if gpu:
             warmup.warm_up(runner, progress)
-    except torch.OutOfMemoryError:
+    except (RuntimeError, MemoryError) as error:
+        if not ran_out_of_memory(error):
+            raise
         raise ShoalError(
-            f"GPU memory ran out while {checkpoint.name} was starting, though "
-            f"{budget / 2**30:.1f} GiB was free before. Close other programs that use the GPU, "
-            "or set a lower --vram."
+            f"Memory ran out while {checkpoint.name} was starting, though "
+            f"{budget / 2**30:.1f} GiB was free before. Close other programs, or lower --context."
         ) from None
     return Engine(runner, speculator, checkpoint.text, plan, _summary(drafter, plan, device))
 
@@ -68,6 +73,15 @@ def load(
         extra.read("Loading the drafter", progress)
     torch.cuda.empty_cache()
     return Runner(target, dflash, plan.capacity, device)
+
+
+def _budget(device: torch.device, vram: int | None) -> int:
+    free = free_bytes(device)
+    if device.type != "cuda":
+        return free
+    if vram is None:
+        return free + CUDA_CONTEXT_BYTES - _DESKTOP_BYTES
+    return min(free + CUDA_CONTEXT_BYTES, vram - torch.cuda.memory_reserved(device))
 
 
 def _tuned() -> Twins:

@@ -15,6 +15,8 @@ from shoal.progress import Progress
 if TYPE_CHECKING:
     from shoal.kernels.launch import Launch
 
+_ALL = MAX_SPAN_ROWS  # drafts: whatever the drafter's block holds
+
 
 def launches(runner: Runner) -> list[Launch]:
     """A launch of every compiled form of every kernel that this runner can call for."""
@@ -22,9 +24,10 @@ def launches(runner: Runner) -> list[Launch]:
     from shoal.kernels.transfer import copy_words
 
     with noting() as noted, torch.inference_mode():
-        for rows, drafts in ((1, 1), (8, MAX_SPAN_ROWS), (16, MAX_SPAN_ROWS)):
-            shape = runner.shape(rows, 1, drafts, alternatives=False)
-            words = torch.tensor(rounds.describe([], rows, 1), dtype=torch.int32).to(runner.device)
+        for rows, sequences, drafts in ((1, 1, 1), (8, 1, _ALL), (16, 1, _ALL), (16, 16, _ALL)):
+            shape = runner.shape(rows, sequences, drafts, alternatives=False)
+            words = torch.tensor(rounds.describe([], rows, sequences), dtype=torch.int32)
+            words = words.to(runner.device)
             copy_words(words, runner.round(shape, words))
         tokens = [0] * min(2 * MAX_ROUND_ROWS, runner.capacity.chunk_tokens)
         runner.prefill(Span(0, 0, tokens), encodes=True)
@@ -36,10 +39,13 @@ def warm_up(runner: Runner, progress: Progress) -> None:
 
     compile_ahead(launches(runner), progress)
     torch.cuda.empty_cache()
-    drafts = MAX_SPAN_ROWS if runner.drafter else None
     # The largest round goes first, so that the others fit in the memory it leaves to the graphs.
-    shapes = [runner.shape(MAX_ROUND_ROWS, runner.capacity.slots, drafts, alternatives=True)]
-    shapes += [runner.shape(rows, 1, drafts, alternatives=False) for rows in (16, 8, 4, 1)]
+    shapes = [runner.shape(MAX_ROUND_ROWS, runner.capacity.slots, _ALL, alternatives=True)]
+    shapes += dict.fromkeys(
+        runner.shape(rows, 1, drafts, alternatives=False)
+        for rows in (16, 8, 4, 1)
+        for drafts in (_ALL, 7, 0)
+    )
     for done, shape in enumerate(shapes, 1):
         runner.start_round([], shape)
         runner.finish_round()

@@ -51,6 +51,8 @@ class HostStore:
         self._allocator = ThreadPoolExecutor(1, "host store")
         self._slabs: list[Future[Tensor]] = []
         if self.blocks:
+            size = max(_BATCH_BYTES, block_bytes)  # taken now, so that no copy can fail for it
+            self._staging = torch.empty(2, size, dtype=torch.uint8, device=device)
             self._slab(0)
             wait(self._slabs)
 
@@ -70,6 +72,7 @@ class HostStore:
     def close(self) -> None:
         self._allocator.shutdown(cancel_futures=True)
         self._slabs.clear()
+        self._staging = torch.empty(0)
 
     def _batches(self, selections: Sequence[Selection]) -> Iterator[tuple[Selection, int]]:
         """Parts that fit the staging memory, and the blocks that each takes."""
@@ -82,18 +85,25 @@ class HostStore:
                     yield Selection(selection.pools, pages), blocks
 
     def _save(self, batch: Selection, blocks: Sequence[int]) -> None:
-        staged, pages = _staging(batch), upload(batch.pages, torch.int64, self._device)
+        staged, pages = self._staged(batch), upload(batch.pages, torch.int64, self._device)
         for pool, part in zip(batch.pools, staged.movedim(0, 3), strict=True):
-            part.copy_(pool.index_select(2, pages))
+            gathered = self._staging[1, : part.nbytes].view(part.dtype).view(part.shape)
+            part.copy_(torch.index_select(pool, 2, pages, out=gathered))
         for on_device, on_host in self._runs(staged, blocks):
             on_host.copy_(on_device, non_blocking=True)
 
     def _load(self, batch: Selection, blocks: Sequence[int]) -> None:
-        staged, pages = _staging(batch), upload(batch.pages, torch.int64, self._device)
+        staged, pages = self._staged(batch), upload(batch.pages, torch.int64, self._device)
         for on_device, on_host in self._runs(staged, blocks):
             on_device.copy_(on_host, non_blocking=True)
         for pool, part in zip(batch.pools, staged.movedim(0, 3), strict=True):
             pool.index_copy_(2, pages, part)
+
+    def _staged(self, batch: Selection) -> Tensor:
+        """[pages, pools, 2, kv_heads, 64, head_dim], so that each page's bytes are together."""
+        _, kv_heads, _, *page = batch.pools[0].shape
+        staged = self._staging[0, : len(batch.pages) * batch.page_bytes].view(batch.pools[0].dtype)
+        return staged.view(len(batch.pages), len(batch.pools), 2, kv_heads, *page)
 
     def _runs(self, staged: Tensor, blocks: Sequence[int]) -> Iterator[tuple[Tensor, Tensor]]:
         """Staged bytes and their place on the host, in stretches as long as the blocks allow."""
@@ -110,12 +120,6 @@ class HostStore:
         while len(self._slabs) < min(number + 1 + _SLABS_AHEAD, self.blocks // self._slab_blocks):
             self._slabs.append(self._allocator.submit(_new_slab, self._slab_bytes, self._device))
         return self._slabs[number].result()
-
-
-def _staging(batch: Selection) -> Tensor:
-    """[pages, pools, 2, kv_heads, 64, head_dim], so that each page's bytes are together."""
-    _, kv_heads, _, *page = batch.pools[0].shape
-    return batch.pools[0].new_empty(len(batch.pages), len(batch.pools), 2, kv_heads, *page)
 
 
 def _new_slab(size: int, device: torch.device) -> Tensor:

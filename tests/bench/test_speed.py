@@ -1,0 +1,46 @@
+import json
+
+import pytest
+
+from shoal.bench import timing
+from shoal.cli import main
+from shoal.kernels.twins import Twins
+from tests.builders.folders import write_drafter, write_laguna
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(timing, "_REPLY_TOKENS", 24)
+    target = write_laguna(tmp_path / "target", layers=2, width=64, expert_width=32, dense_width=32)
+    drafter = write_drafter(tmp_path / "drafter", target, layers=1)
+    flags = f"--device cpu --context 256 --repeats 1 --json -m {target} --draft {drafter}"
+
+    def run():
+        with pytest.raises(SystemExit) as ended:
+            main(["bench", *flags.split()])
+        return ended.value.code, json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_each_round_is_reported_with_the_experts_it_read(bench):
+    code, report = bench()
+    figures = {figure["name"]: figure for figure in report["figures"]}
+    plain, verify, whole = (
+        figures[name]
+        for name in ("Plain step, greedy", "Verify only, 8 rows", "Whole round, 8 rows")
+    )
+    assert code == 0 and list(report["same_with_drafts"].values()) == [True, True]
+    assert plain["experts"] == 2 < whole["experts"] <= 8
+    assert plain["floor_ms"] < verify["floor_ms"] < whole["floor_ms"]
+
+
+def test_an_engine_whose_drafts_change_the_reply_fails_the_run(bench, monkeypatch):
+    sample = Twins.sample
+
+    def swayed_by_the_batch(logits, batch, state):
+        return sample(logits.roll(batch.rows - 1, 1), batch, state)
+
+    monkeypatch.setattr(Twins, "sample", staticmethod(swayed_by_the_batch))
+    code, report = bench()
+    assert code == 1 and list(report["same_with_drafts"].values()) == [False, False]
