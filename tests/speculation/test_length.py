@@ -106,6 +106,13 @@ def test_each_context_and_batch_has_its_own_costs(elsewhere):
     assert costs.verifying[7] == pytest.approx(0.003)
 
 
+def test_rows_far_beyond_those_timed_are_not_taken_to_be_free():
+    costs = Costs()
+    time_rounds(costs, {1: 0.002, 4: 0.002})
+    assert costs.verifying[7] == pytest.approx(0.002)
+    assert costs.verifying[31] > 0.006
+
+
 def test_a_length_timed_during_a_busy_spell_is_tried_again_later():
     costs = Costs()
     time_rounds(costs, {1: 0.002, 8: 0.1})

@@ -119,9 +119,11 @@ def _curve(points: list[tuple[float, float]]) -> list[float]:
     slope = 0.0
     if last_rows > first_rows:
         slope = max(min(_ROW_SHARE * plain, (last - first) / (last_rows - first_rows)), 0)
-    beyond = max(last_rows, MOST_DRAFTS + 1) + 1
+    # Hope reaches to twice the rows that were timed, or every chance match would be a long trial.
+    hoped = last + slope * last_rows
+    far = 2 * last_rows + MOST_DRAFTS, hoped + _ROW_SHARE * plain * MOST_DRAFTS
     curve = [plain]
-    corners = [(1, plain), *points, (beyond, last + slope * (beyond - last_rows))]
+    corners = [(1, plain), *points, (2 * last_rows, hoped), far]
     for (low, start), (high, end) in pairwise(corners):
         for rows in range(len(curve) + 1, min(int(high), MOST_DRAFTS + 1) + 1):
             curve.append(start + (end - start) * (rows - low) / (high - low))
