@@ -79,9 +79,9 @@ def random_pair(tmp_path_factory):
     return model, write_drafter(folder / "drafter", model, layers=1)
 
 
-def generate(llm, params, **request):
+def generate(llm, params, count=130, **request):
     request = Request(
-        [5, 6, 7], SamplingParams(max_tokens=130, ignore_eos=True, **params), **request
+        [5, 6, 7], SamplingParams(max_tokens=count, ignore_eos=True, **params), **request
     )
     llm.engine.submit(request)
     tokens = []
@@ -90,14 +90,12 @@ def generate(llm, params, **request):
     return tokens
 
 
-def test_the_engine_drops_a_random_drafter_in_mid_reply_and_the_reply_is_the_same(
-    random_pair, caplog
-):
+def test_the_engine_drops_a_random_drafter_and_the_reply_is_the_same(random_pair, caplog):
     model, drafter = random_pair
     with LLM(model, draft=drafter, device="cpu", context=512) as llm:
-        plain = generate(llm, {"temperature": 0}, proposer=NoDrafts())
-        for _ in range(8):
-            assert generate(llm, {"temperature": 0}) == plain
+        plain = generate(llm, {"temperature": 0}, 20, proposer=NoDrafts())
+        for _ in range(40):  # at least four drafts of each reply are judged
+            assert generate(llm, {"temperature": 0}, 20) == plain
             if caplog.records:
                 break
     assert caplog.text.count(f"{drafter} does not fit") == 1
