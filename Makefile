@@ -11,7 +11,9 @@ run: export SHOAL_PROMPT := $(value PROMPT)
 run: install
 	@"$(VENV)/bin/shoal" run $(ARGS) -- "$$SHOAL_PROMPT" </dev/null
 
+# Some tests use the small default model. Without a network they skip, and say so.
 test: lint
+	-@"$(VENV)/bin/python" -m shoal run --device cpu --max-tokens 1 Hi </dev/null >/dev/null
 	OMP_NUM_THREADS=1 "$(VENV)/bin/python" -m pytest -n 2 $(ARGS)
 
 lint: $(VENV)/.ready-to-test

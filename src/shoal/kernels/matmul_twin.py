@@ -4,12 +4,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shoal.checkpoint.tensors import Encoding
 from shoal.kernels.batch import Counters, Operand, Routing
 from shoal.kernels.matrix import Experts, Linear, Matrix
 from shoal.kernels.tiles import TILE_ROWS
 
 
 def _product(matrix: Matrix, x: Tensor, expert: int = 0) -> Tensor:
+    if matrix.encoding is Encoding.F32 and matrix.experts == 1:
+        return functional.linear(x, matrix.floats)
     weights = matrix.read(expert * matrix.bands_each, matrix.bands_each)
     return functional.linear(x, weights[: matrix.rows])
 

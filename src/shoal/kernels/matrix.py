@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -49,6 +50,17 @@ class Matrix:
             shape, dtype = (TILE_ROWS, columns), FLOAT_TYPES[encoding]
         data = torch.zeros(count, *shape, dtype=dtype, device=device)
         return Matrix(data, encoding, rows, columns, experts)
+
+    @staticmethod
+    def widened(rows: int, columns: int, device: torch.device) -> Matrix:
+        """Float32 for the twins alone, stored by columns, which a CPU's BLAS reads faster."""
+        data = torch.zeros(columns, cdiv(rows, TILE_ROWS), TILE_ROWS, device=device)
+        return Matrix(data.permute(1, 2, 0), Encoding.F32, rows, columns)
+
+    @cached_property
+    def floats(self) -> Tensor:
+        """A view [rows, columns] of a single matrix that is not quantised."""
+        return self.bands.flatten(0, 1)[: self.rows]
 
     @property
     def bands_each(self) -> int:

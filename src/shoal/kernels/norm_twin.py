@@ -9,7 +9,8 @@ from shoal.kernels.batch import Addend, Counters, Operand
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + eps) * gain
+    squares = torch.linalg.vecdot(x, x).unsqueeze(-1)
+    return x * torch.rsqrt(squares / x.shape[-1] + eps) * gain
 
 
 def sum_parts(parts: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ def rope(
         x = rms_norm(x, torch.cat([gains[0].expand(kv_heads, -1), gains[1].expand(heads, -1)]), eps)
     cos, sin = turns.factors.chunk(2, 1)
     partners = _partners(dim, turns.rotated, turns.interleaved, x.device)
-    x = torch.addcmul(x * cos, x.index_select(2, partners), sin).to(kv.pool.dtype)
+    x = torch.addcmul(x * cos, x.gather(2, partners.expand_as(x)), sin).to(kv.pool.dtype)
 
     table, rows, entries = kv.table.cpu().numpy(), [], []
     for row, (position, slot) in enumerate(

@@ -92,10 +92,11 @@ class Weights:
         experts, band_rows = first.rows // rows, TILE_ROWS // len(sources)
         if self._shrink_to and not encoding.quantised and columns % 32 == 0:
             encoding = self._shrink_to
-        elif self._widen and experts == 1:
-            encoding = Encoding.F32
         held_rows = rows if len(sources) == 1 else cdiv(rows, band_rows) * TILE_ROWS
-        matrix = Matrix.zeros(encoding, held_rows, columns, experts, self.device)
+        if self._widen and experts == 1 and encoding is not self._shrink_to:
+            matrix = Matrix.widened(held_rows, columns, self.device)
+        else:
+            matrix = Matrix.zeros(encoding, held_rows, columns, experts, self.device)
         self.nbytes += matrix.bands.nbytes
 
         step = max(1, _PIECE_BYTES // (TILE_ROWS * first.row_bytes)) * band_rows
