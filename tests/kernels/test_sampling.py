@@ -3,7 +3,6 @@ import torch
 
 from shoal.engine.params import SamplingParams
 from shoal.engine.sampler import Sampler
-from shoal.kernels.transfer import copy_words
 from tests.kernels.support import DEVICE, GPU, batch_of, randn, tuned, twins
 
 VOCAB, ROWS = (100_352, 60) if GPU else (5000, 4)
@@ -68,11 +67,3 @@ def test_the_agreeing_prefix_is_accepted_and_the_next_block_starts_after_it(ops)
     assert blocks.depths.tolist() == [0, 1, 2] * 4
     assert blocks.spans[:3].tolist() == [[0, 3, 13, 2], [3, 3, 1, 0], [6, 3, 9, 1]]
     assert blocks.spans[3, 1] == 0
-
-
-def test_words_reach_the_host_and_nothing_past_them_changes():
-    words = torch.arange(300, dtype=torch.int32, device=DEVICE)
-    host = torch.full((400,), -1, dtype=torch.int32, pin_memory=GPU)
-    back = copy_words(torch.zeros_like(words), copy_words(host[:300], words))
-    assert back.tolist() == list(range(300))
-    assert host.tolist() == [*range(300), *[-1] * 100]

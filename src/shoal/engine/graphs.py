@@ -64,16 +64,13 @@ class Graphs(Direct[Shape]):
         return self._outputs
 
     def _capture(self, shape: Shape, size: int) -> _Captured:
-        from shoal.kernels.transfer import copy_words  # Triton is there only with a GPU
-
         graph = torch.cuda.CUDAGraph()
         inputs = torch.empty(size, dtype=torch.int32, pin_memory=True)
         with torch.cuda.stream(self._stream):
             graph.capture_begin(self._pool, capture_error_mode="relaxed")
             try:
-                words = copy_words(torch.empty_like(inputs, device=self._device), inputs)
-                on_device = self._function(shape, words)
-                outputs = copy_words(self._results[: len(on_device)], on_device)
+                on_device = self._function(shape, inputs.to(self._device, non_blocking=True))
+                outputs = self._results[: len(on_device)].copy_(on_device, non_blocking=True)
             finally:
                 graph.capture_end()
         if len(self._graphs) >= MOST_GRAPHS:

@@ -21,14 +21,12 @@ _ALL = MAX_SPAN_ROWS  # drafts: whatever the drafter's block holds
 def launches(runner: Runner) -> list[Launch]:
     """A launch of every compiled form of every kernel that this runner can call for."""
     from shoal.kernels.launch import noting
-    from shoal.kernels.transfer import copy_words
 
     with noting() as noted, torch.inference_mode():
         for rows, sequences, drafts in ((1, 1, 1), (8, 1, _ALL), (16, 1, _ALL), (16, 16, _ALL)):
             shape = runner.shape(rows, sequences, drafts, alternatives=False)
             words = torch.tensor(rounds.describe([], rows, sequences), dtype=torch.int32)
-            words = words.to(runner.device)
-            copy_words(words, runner.round(shape, words))
+            runner.round(shape, words.to(runner.device))
         tokens = [0] * min(2 * MAX_ROUND_ROWS, runner.capacity.chunk_tokens)
         runner.prefill(Span(0, 0, tokens), encodes=True)
     return noted

@@ -44,18 +44,18 @@ def _accumulate(
 def _product(
     bands: tl.tensor, band: tl.tensor, x: tl.tensor, live: tl.tensor, outliers: tl.tensor,
     begin: tl.tensor, end: tl.tensor, columns: tl.tensor,
-    READING: tl.constexpr, TILES: tl.constexpr, RAGGED: tl.constexpr,
+    READING: tl.constexpr, TILES: tl.constexpr, RAGGED: tl.constexpr, EAGER: tl.constexpr = False,
 ) -> tl.tensor:  # fmt: skip
     """[16 * TILES, tokens] over a range of chunks; `x` [1, tokens] points at each row's planes."""
     zero = tl.zeros((16 * TILES, x.shape[1]), tl.float32)
-    if x.shape[1] <= 16:  # a round: the weights are on their way before the flag arrives
+    if EAGER:  # the weights are on their way before the flag arrives
         acc = _accumulate(
             zero, bands, band, x + columns, live, begin, end, columns, READING, RAGGED
         )
         if outliers != 0:
             large = _accumulate(zero, bands, band, x, live, begin, end, columns, READING, RAGGED)
             acc += OUTLIER_SCALE * large
-    else:  # prefill has no registers for a second sum
+    else:  # prefill has no registers for a second sum, and experts wait for their ids anyway
         acc = zero
         for plane in range(1 - outliers, 2):
             values, acc = x + plane * columns, acc * OUTLIER_SCALE
@@ -93,6 +93,7 @@ def _dense_kernel(
 ) -> None:  # fmt: skip
     """Grid: the first matrix's `programs` and then the second's, slabs, blocks of rows."""
     flag = tl.load(x_outliers)
+    ROUND: tl.constexpr = TOKENS <= 16
     program, slab = tl.program_id(0), tl.program_id(1)
     row = tl.program_id(2) * TOKENS + tl.arange(0, TOKENS)[None, :]
     live = row < rows
@@ -102,11 +103,13 @@ def _dense_kernel(
     out += row * row_stride + slab * slab_stride + offset
     if second is None or program < programs:
         band = program * TILES
-        acc = _product(first, band, x, live, flag, begin, end, columns, FIRST, TILES, RAGGED)
+        acc = _product(first, band, x, live, flag, begin, end, columns, FIRST, TILES, RAGGED, ROUND)
         _store(out, out_outliers, acc, live, band, outputs)
     else:
         band = (program - programs) * TILES
-        acc = _product(second, band, x, live, flag, begin, end, columns, SECOND, TILES, RAGGED)
+        acc = _product(
+            second, band, x, live, flag, begin, end, columns, SECOND, TILES, RAGGED, ROUND
+        )
         _store(out + outputs, None, acc, live, band, second_outputs)
 
 
@@ -169,7 +172,7 @@ def _launch_dense(
     first: Matrix, second: Matrix | None, x: Operand, out: Operand, offset: int, slabs: int
 ) -> None:
     rows = len(x.planes)
-    shape = tiling.dense_tiling([first, second or first], rows)
+    shape = tiling.dense_tiling([first, second or first], rows, slabs)
     programs = [cdiv(matrix.bands_each, shape.tiles) for matrix in (first, second) if matrix]
     outputs = first.rows if out.outliers is None else out.planes.shape[-1]
     launch(

@@ -46,11 +46,12 @@ def slabs(weights: Linear, rows: int) -> int:
     return cdiv(blocks, cdiv(blocks, wanted))
 
 
-def dense_tiling(matrices: Sequence[Matrix], rows: int) -> Tiling:
+def dense_tiling(matrices: Sequence[Matrix], rows: int, slabs: int = 1) -> Tiling:
     if rows > MAX_ROUND_ROWS:
         return _prefill_tiling(matrices)
     if rows <= 8:
-        return Tiling(2, 4, 8, 2, 3)
+        steps = cdiv(matrices[0].columns, TILE_COLUMNS * slabs)
+        return Tiling(2, 4, 8, 2, 2 if steps == 2 else 3)
     if all(matrix.encoding.quantised for matrix in matrices):
         return Tiling(4, 4, 16, 4, 3)
     return Tiling(2, 4, 16, 2, 3)
@@ -59,7 +60,8 @@ def dense_tiling(matrices: Sequence[Matrix], rows: int) -> Tiling:
 def expert_tiling(matrices: Sequence[Matrix], rows: int) -> Tiling:
     if rows > MAX_ROUND_ROWS:
         return _prefill_tiling(matrices)
-    tiles = 4 if rows > 1 and all(matrix.encoding.quantised for matrix in matrices) else 2
+    narrow = matrices[0].columns <= 1024  # then a program needs more bands to be worth starting
+    tiles = 4 if rows > 1 and narrow and all(m.encoding.quantised for m in matrices) else 2
     return Tiling(tiles, 4, 8, tiles, 3)
 
 

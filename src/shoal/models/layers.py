@@ -27,7 +27,7 @@ class Attention:
         self.output = weights.linear(f"{name}.attn_output")
         self.head_norms = None
         if model.head_norms:
-            self.head_norms = torch.stack([weights.vector(f"{name}.attn_{p}_norm") for p in "kq"])
+            self.head_norms = weights.vectors(f"{name}.attn_k_norm", f"{name}.attn_q_norm")
 
     def __call__(self, a: Operand, turns: Turns, batch: Batch, cache: LayerCache) -> Addend:
         ops, spec = self.ops, self.spec

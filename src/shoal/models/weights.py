@@ -46,13 +46,18 @@ class Weights:
         return name in self._tensors
 
     def vector(self, name: str) -> Tensor:
-        stored = self._tensors[name]
-        self.nbytes += 4 * stored.shape[-1]
-        if self.device.type == "meta":
-            return torch.empty(stored.shape[-1], device=self.device)
-        row = Matrix.zeros(Encoding.F32, 1, stored.shape[-1], 1, torch.device("cpu"))
-        row.write(0, _padded(_read(stored, pinned=False), TILE_ROWS), stored.encoding)
-        return row.read(0, 1)[0].to(self.device, copy=True)
+        return self.vectors(name)[0]
+
+    def vectors(self, *names: str) -> Tensor:
+        """Vectors of one length as the float32 rows of a tensor."""
+        stored = [self._tensors[name] for name in names]
+        rows = torch.empty(len(stored), stored[0].shape[-1])
+        self.nbytes += rows.nbytes
+        for row, tensor in zip(rows, stored if self.device.type != "meta" else (), strict=False):
+            band = Matrix.zeros(Encoding.F32, 1, len(row), 1, row.device)
+            band.write(0, _padded(_read(tensor, pinned=False), TILE_ROWS), tensor.encoding)
+            row.copy_(band.floats[0])
+        return rows.to(self.device)
 
     def matrix(self, *names: str) -> Matrix:
         """One matrix, or a gate and an up of one encoding with their rows interleaved."""
