@@ -8,6 +8,7 @@ from shoal.errors import PromptTooLongError, ShoalError
 if TYPE_CHECKING:
     from shoal.llm import LLM
 
+__version__ = "0.1.0"
 __all__ = ["LLM", "PromptTooLongError", "SamplingParams", "ShoalError"]
 
 

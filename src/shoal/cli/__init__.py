@@ -5,11 +5,11 @@ from __future__ import annotations
 import io
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+from shoal import __version__
 from shoal.cli.bench import bench
 from shoal.cli.launch import launch
 from shoal.cli.run import run
@@ -31,7 +31,7 @@ app.add_typer(bench, name="bench")
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"shoal {version('shoal')}")
+        print(f"shoal {__version__}")
         raise typer.Exit
 
 

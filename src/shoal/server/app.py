@@ -6,13 +6,13 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
-from importlib.metadata import version
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from shoal import __version__
 from shoal.errors import ShoalError
 from shoal.server import chat, completions, messages, responses, status
 from shoal.server.errors import ApiError
@@ -30,7 +30,7 @@ def create_app(service: Service, *, host: str, api_key: str | None) -> FastAPI:
     # The documentation pages are off because they load their scripts from elsewhere.
     app = FastAPI(
         title="shoal",
-        version=version("shoal"),
+        version=__version__,
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
