@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 from shoal.errors import ShoalError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_DRAFT_TOKENS = 63
 MAX_CONCURRENT = 64
+LEAST_ATTENDED = 256  # the first page, two recent ones, and one that is chosen
 
 _BYTE_UNITS = {
     "": 2**30,
@@ -22,6 +23,14 @@ _BYTE_UNITS = {
     "mib": 2**20,
     "mb": 10**6,
 }
+
+
+class Attend(NamedTuple):
+    """A query reads all of a context up to `dense` tokens long, and `budget` tokens of any other."""
+
+    dense: int
+    budget: int
+    recent: bool = False  # the latest tokens, and not the best
 
 
 def _setting(default: Any, description: str) -> Any:
@@ -45,6 +54,19 @@ class Settings:
     vram: int | str | None = _setting(
         None, "Cap on the process's GPU memory, such as 23.5GiB. Default: what is free."
     )
+    kv_bits: int | str = _setting(
+        "auto", "16, 8, 4, or auto: the most at which the whole context stays on the card."
+    )
+    kv_pool: int | str = _setting(
+        "auto", "Tokens of full-attention KV on the GPU; the rest are in RAM. auto: all that fit."
+    )
+    attend: int | str = _setting(
+        "auto", "Tokens a query reads: all, a number, recent:N, or auto (all to 32k, then 8k)."
+    )
+    prefill: str = _setting(
+        "exact", "exact, or fast, which approximates all but the last 2k tokens of a long prompt."
+    )
+    residency: str = _setting("draft", "Which pages a small pool keeps: draft or lru.")
     draft_tokens: int | str = _setting("auto", "Drafts to verify each round: auto, or a number.")
     max_concurrent: int = _setting(4, "Requests that are decoded together.")
     cache_ram: int | str | None = _setting(
@@ -62,7 +84,12 @@ class Settings:
             raise ShoalError(
                 f"--max-concurrent is {self.max_concurrent!r}. Use 1 to {MAX_CONCURRENT}."
             )
+        if self.prefill not in ("exact", "fast"):
+            raise ShoalError(f"--prefill is {self.prefill!r}. Use exact or fast.")
+        if self.residency not in ("draft", "lru"):
+            raise ShoalError(f"--residency is {self.residency!r}. Use draft or lru.")
         _ = self.context_tokens, self.vram_bytes, self.cache_ram_bytes, self.fixed_drafts
+        _ = self.fixed_kv_bits, self.pool_tokens, self.attended
 
     @property
     def context_tokens(self) -> int | None:
@@ -75,6 +102,34 @@ class Settings:
     @property
     def cache_ram_bytes(self) -> int | None:
         return None if self.cache_ram is None else parse_bytes("--cache-ram", self.cache_ram)
+
+    @property
+    def fixed_kv_bits(self) -> int | None:
+        text = str(self.kv_bits).strip()
+        if text not in ("auto", "16", "8", "4"):
+            raise ShoalError(f"--kv-bits is {text!r}. Use auto, 16, 8 or 4.")
+        return None if text == "auto" else int(text)
+
+    @property
+    def pool_tokens(self) -> int | None:
+        if str(self.kv_pool).strip() == "auto":
+            return None
+        return parse_tokens("--kv-pool", self.kv_pool, least=64)
+
+    @property
+    def attended(self) -> Attend | None:
+        """None if every query reads everything."""
+        text = str(self.attend).strip()
+        if text in ("auto", "all"):
+            return Attend(32768, 8192) if text == "auto" else None
+        try:
+            tokens = parse_tokens("", text.removeprefix("recent:"), least=LEAST_ATTENDED)
+        except ShoalError:
+            raise ShoalError(
+                f"--attend is {text!r}. Use auto, all, a number of tokens such as 8k "
+                f"(at least {LEAST_ATTENDED}), or recent:8k."
+            ) from None
+        return Attend(tokens, tokens, text.startswith("recent:"))
 
     @property
     def fixed_drafts(self) -> int | None:
