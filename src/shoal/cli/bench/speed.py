@@ -5,17 +5,15 @@ from __future__ import annotations
 import json
 import time
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.table import Column, Table
 
-from shoal.cli.accept import accept
+from shoal.cli.bench.synthetic import SyntheticDrafter, SyntheticFolder, with_synthetic
 from shoal.cli.loading import loaded
 from shoal.cli.options import with_settings
-from shoal.cli.progress import ProgressDisplay
 from shoal.cli.terminal import note
 from shoal.engine.params import SamplingParams
 from shoal.engine.settings import Settings
@@ -23,22 +21,13 @@ from shoal.errors import ShoalError
 
 _LEAST_CONTEXT = 128
 
-bench = typer.Typer()
-bench.command()(accept)
 
-
-@bench.callback(invoke_without_command=True)
 @with_settings
 def speed(
     invocation: typer.Context,
     settings: Settings,
-    synthetic: Annotated[
-        Path | None,
-        typer.Option(help="Time a random Laguna XS and drafter, kept in this folder (21 GB)."),
-    ] = None,
-    synthetic_drafter: Annotated[
-        str, typer.Option(help="Its encoding: q4_0, q8_0, or bf16 like the published one.")
-    ] = "q4_0",
+    synthetic: SyntheticFolder = None,
+    synthetic_drafter: SyntheticDrafter = "q4_0",
     repeats: Annotated[int, typer.Option(min=1, max=100, help="Requests for each figure.")] = 3,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
@@ -49,18 +38,9 @@ def speed(
     from shoal.engine.device import choose_device
 
     settings = replace(settings, device=choose_device(settings.device).type)
-    if synthetic:
-        from shoal.bench.synthetic import write_synthetic
-
-        writing = time.perf_counter()
-        with ProgressDisplay() as progress:
-            model, drafter = write_synthetic(
-                synthetic, draft_type=synthetic_drafter, progress=progress
-            )
-        began += time.perf_counter() - writing
-        settings = replace(
-            settings, model=model, draft=drafter if settings.draft == "auto" else settings.draft
-        )
+    writing = time.perf_counter()
+    settings = with_synthetic(settings, synthetic, synthetic_drafter)
+    began += time.perf_counter() - writing
     report = _measure(settings, repeats, began)
     report["synthetic"] = bool(synthetic)
     if as_json:

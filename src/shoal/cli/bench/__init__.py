@@ -1,0 +1,10 @@
+"""`shoal bench` and its subcommands, one a module."""
+
+import typer
+
+from shoal.cli.bench.accept import accept
+from shoal.cli.bench.speed import speed
+
+bench = typer.Typer()
+bench.callback(invoke_without_command=True)(speed)
+bench.command()(accept)
