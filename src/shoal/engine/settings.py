@@ -26,7 +26,7 @@ _BYTE_UNITS = {
 
 
 class Attend(NamedTuple):
-    """A query reads all of a context up to `dense` tokens long, and `budget` tokens of any other."""
+    """A query reads all of a context of up to `dense` tokens, and `budget` of a longer one."""
 
     dense: int
     budget: int
