@@ -13,7 +13,8 @@ from shoal.bench.floor import counting_experts, weight_bytes
 from shoal.checkpoint.contents import Checkpoint
 from shoal.engine.engine import Engine
 from shoal.engine.params import SamplingParams
-from shoal.engine.request import Request, TokenLogprobs
+from shoal.engine.request import Request, TokenLogprobs, Update
+from shoal.errors import ShoalError
 from shoal.speculation.proposer import NoDrafts, Proposer
 from shoal.speculation.replay import Replay
 
@@ -21,7 +22,7 @@ SHORT_CONTEXT, PREFILL_TOKENS, DRAFT_CONTEXTS = 256, 4096, (1024, 32768)
 _REPLY_TOKENS, _CHECKED_TOKENS = 128, 1000
 
 # Laguna's recommended sampling. Random weights loop when greedy, and equal rows share experts.
-_SAMPLED = SamplingParams(
+SAMPLED = SamplingParams(
     temperature=1, top_k=20, top_p=1, min_p=0, repetition_penalty=1, seed=0, ignore_eos=True
 )
 
@@ -34,12 +35,41 @@ class Figure:
     experts: float | None = None  # distinct routed experts in a layer
 
 
-class _Run(NamedTuple):
+class Run(NamedTuple):
     request: Request
     tokens: list[int]
     logprobs: list[TokenLogprobs]
     rounds: list[tuple[int, float]]  # rows and milliseconds of each round but the first
     accepted: set[int]
+
+
+def random_prompt(engine: Engine, tokens: int, seed: int) -> list[int]:
+    return random.Random(seed).choices(range(engine.vocab), k=tokens)
+
+
+def timed_run(
+    engine: Engine, request: Request, watch: Callable[[Update], None] = lambda _: None
+) -> Run:
+    """Run one request on an idle engine. `watch` sees each update, and may raise to cancel."""
+    run, before, drafted = Run(request, [], [], [], set()), 0.0, 0
+    engine.submit(request)
+    try:
+        while engine.busy:
+            for update in engine.step():
+                if update.error:
+                    raise update.error
+                now, stats = time.perf_counter(), request.stats
+                if run.tokens and not update.finish_reason:
+                    run.rounds.append((1 + stats.drafted - drafted, 1e3 * (now - before)))
+                before, drafted = now, stats.drafted
+                run.tokens.extend(update.tokens)
+                run.logprobs.extend(update.logprobs)
+                run.accepted.add(update.accepted)
+                watch(update)
+    except ShoalError:
+        engine.cancel(request)
+        raise
+    return run
 
 
 class Timer:
@@ -53,17 +83,17 @@ class Timer:
     def figures(self) -> Iterator[Figure]:
         """Those that the engine's context has room for."""
         drafter = self._engine.runner.drafter is not None
-        for name, params in (("greedy", replace(_SAMPLED, temperature=0)), ("sampled", _SAMPLED)):
+        for name, params in (("greedy", replace(SAMPLED, temperature=0)), ("sampled", SAMPLED)):
             yield self._round(f"Plain step, {name}", 1, params, drafts=False)
         for rows in (8, 16):
-            yield self._round(f"Verify only, {rows} rows", rows, _SAMPLED, drafts=False)
+            yield self._round(f"Verify only, {rows} rows", rows, SAMPLED, drafts=False)
             if drafter:
-                yield self._round(f"Whole round, {rows} rows", rows, _SAMPLED, drafts=True)
+                yield self._round(f"Whole round, {rows} rows", rows, SAMPLED, drafts=True)
         for context in DRAFT_CONTEXTS:
             if drafter and context + _REPLY_TOKENS <= self._engine.context:
                 yield Figure(f"Draft at {context:,} tokens", self._draft_ms(context))
         if self._engine.context > PREFILL_TOKENS:
-            params, proposer = replace(_SAMPLED, max_tokens=1), Replay([], 0, 2)
+            params, proposer = replace(SAMPLED, max_tokens=1), Replay([], 0, 2)
             seconds = [
                 self._run(
                     self._prompt(PREFILL_TOKENS, seed), params, proposer
@@ -77,7 +107,7 @@ class Timer:
         prompt, gpu = self._prompt(self._context, 0), self._engine.runner.device.type == "cuda"
         for name, temperature in (("greedy", 0), ("seeded", 1)):
             tokens = _CHECKED_TOKENS if gpu else _REPLY_TOKENS
-            params = replace(_SAMPLED, temperature=temperature, max_tokens=tokens, logprobs=20)
+            params = replace(SAMPLED, temperature=temperature, max_tokens=tokens, logprobs=20)
             plain = self._run(prompt, params, NoDrafts())
             drafted = self._run(
                 prompt, params, Replay(prompt + plain.tokens, 15, self._engine.vocab)
@@ -104,7 +134,7 @@ class Timer:
 
     def _draft_ms(self, context: int) -> float:
         """What keeping the drafter's context and drafting 15 tokens add to the very same rounds."""
-        prompt, params = self._prompt(context, 0), replace(_SAMPLED, max_tokens=_REPLY_TOKENS)
+        prompt, params = self._prompt(context, 0), replace(SAMPLED, max_tokens=_REPLY_TOKENS)
         replay = self._replayer(prompt, params, 16)
         whole, verify = (self._run(prompt, params, replay(d)).rounds for d in (True, False))
         return statistics.median(a - b for (_, a), (_, b) in zip(whole, verify, strict=True))
@@ -122,21 +152,7 @@ class Timer:
         return replay
 
     def _prompt(self, tokens: int, seed: int) -> list[int]:
-        return random.Random(seed).choices(range(self._engine.vocab), k=tokens)
+        return random_prompt(self._engine, tokens, seed)
 
-    def _run(self, prompt: list[int], params: SamplingParams, proposer: Proposer) -> _Run:
-        run = _Run(Request(prompt, params, proposer=proposer, reuse=False), [], [], [], set())
-        self._engine.submit(run.request)
-        before, drafted = 0.0, 0
-        while self._engine.busy:
-            for update in self._engine.step():
-                if update.error:
-                    raise update.error
-                now, stats = time.perf_counter(), run.request.stats
-                if run.tokens and not update.finish_reason:
-                    run.rounds.append((1 + stats.drafted - drafted, 1e3 * (now - before)))
-                before, drafted = now, stats.drafted
-                run.tokens.extend(update.tokens)
-                run.logprobs.extend(update.logprobs)
-                run.accepted.add(update.accepted)
-        return run
+    def _run(self, prompt: list[int], params: SamplingParams, proposer: Proposer) -> Run:
+        return timed_run(self._engine, Request(prompt, params, proposer=proposer, reuse=False))

@@ -51,6 +51,10 @@ class Engine:
     def memory(self) -> dict[str, int]:
         return dict(self._plan.parts)
 
+    def traffic(self) -> tuple[int, int, int]:
+        """Reads, misses and fetches of pages so far. A pool that holds everything counts none."""
+        return 0, 0, 0
+
     def check(self, request: Request) -> None:
         """Refuse a request that cannot be served."""
         if len(request.prompt) >= self.context:

@@ -1,0 +1,131 @@
+"""`shoal bench context`: speed and memory as the context grows."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+
+from shoal.cli.bench import reports
+from shoal.cli.bench.reports import ChartFile, JsonFile
+from shoal.cli.bench.synthetic import SyntheticDrafter, SyntheticFolder, with_synthetic
+from shoal.cli.loading import loaded
+from shoal.cli.options import with_settings
+from shoal.cli.progress import ProgressDisplay
+from shoal.cli.terminal import note
+from shoal.engine.params import SamplingParams
+from shoal.engine.settings import Settings
+from shoal.errors import ShoalError
+
+_LEAST_LENGTH = 128
+_PEAK_SOURCES = {
+    "process": "NVML's figure for this process",
+    "device": "NVML's figure for the whole device less that before the start, as it lists no pid",
+}
+
+
+@with_settings
+def context(
+    settings: Settings,
+    lengths: Annotated[
+        str, typer.Option(help="Prompt lengths. Those that the context cannot hold are skipped.")
+    ] = "1k,4k,16k,30k,64k,128k,255k",
+    tokens: Annotated[int, typer.Option(min=32, help="Tokens in each timed reply.")] = 256,
+    synthetic: SyntheticFolder = None,
+    synthetic_drafter: SyntheticDrafter = "q4_0",
+    label: Annotated[
+        str | None, typer.Option(help="Its name in charts. Default: the KV flags given.")
+    ] = None,
+    json_file: JsonFile = None,
+    charts: ChartFile = None,
+) -> None:
+    """Time prefill, steps and rounds at each length of context, with page misses and memory."""
+    wanted = reports.parse_lengths(lengths, _LEAST_LENGTH)
+    reports.check_outputs(json_file, charts)
+    from shoal.bench import context_chart
+    from shoal.bench.context import measure_length
+    from shoal.bench.gpu_memory import PeakMemory
+    from shoal.engine.device import choose_device
+
+    settings = replace(settings, device=choose_device(settings.device).type)
+    settings, display = with_synthetic(settings, synthetic, synthetic_drafter), ProgressDisplay()
+    memory = PeakMemory()
+    with memory if settings.device == "cuda" else nullcontext(), loaded(settings, display) as llm:
+        fitting = _fitting(wanted, tokens, llm.engine.context)
+        report: dict[str, Any] = {
+            "bench": "context",
+            "label": label or reports.as_label(reports.kv_flags(settings)),
+            "model": llm.checkpoint.name,
+            "engine": llm.engine.summary,
+            "synthetic": bool(synthetic),
+            "drafter": llm.engine.runner.drafter is not None,
+            "reply_tokens": tokens,
+            "plan_bytes": sum(llm.engine.memory().values()),
+            "lengths": [],
+        }
+        llm.generate([0, 0], SamplingParams(max_tokens=1))  # what only a first request pays
+        for length in fitting:
+            row = measure_length(llm.engine, length, tokens, display)
+            row["peak_bytes"], row["peak_source"] = memory.peak() or (None, None)
+            report["lengths"].append(row)
+            reports.save(report, json_file)
+            times = " / ".join(f"{each['ms']:.2f}" for each in row["rounds"])
+            note(f"{length:,} tokens: prefill {row['prefill_s']:.2f} s, rounds {times} ms")
+    _show(report)
+    if charts:
+        context_chart.draw([report], charts)
+    if differing := [row["length"] for row in report["lengths"] if not row["same_with_drafts"]]:
+        raise ShoalError(
+            f"Drafting changed the output at {differing[0]:,} tokens. On a CPU a near-tie between "
+            "two tokens can do that; on a GPU it is a fault, so please report it."
+        )
+
+
+def _fitting(lengths: list[int], tokens: int, context: int) -> list[int]:
+    fitting = [length for length in lengths if length + tokens <= context]
+    if not fitting:
+        raise ShoalError(
+            f"The context is {context:,} tokens, too few for a prompt of {lengths[0]:,} and a "
+            f"reply of {tokens:,}. Raise --context, or lower --lengths or --tokens."
+        )
+    if len(fitting) < len(lengths):
+        note(f"Skipping {lengths[len(fitting)]:,} tokens and up: the context is {context:,}.")
+    return fitting
+
+
+def _show(report: dict[str, Any]) -> None:
+    rows, last = report["lengths"], report["lengths"][-1]
+    sizes = [f"{each['rows']} rows, ms" for each in last["rounds"][1:]]
+    reports.show_table(
+        ["tokens", "prefill, s", "plain, ms", *sizes, "% missed", "digest", "with drafts"],
+        (
+            [
+                f"{row['length']:,}",
+                f"{row['prefill_s']:.2f}",
+                *(f"{each['ms']:.2f}" for each in row["rounds"]),
+                " / ".join(_percent(each["miss_rate"]) for each in row["rounds"]),
+                row["rounds"][0]["digest"],
+                "identical" if row["same_with_drafts"] else "DIFFERENT",
+            ]
+            for row in rows
+        ),
+    )
+    planned = f"{report['plan_bytes'] / 2**30:.2f} GiB planned"
+    if last["peak_bytes"]:
+        print(
+            f"Peak memory {last['peak_bytes'] / 2**30:.2f} GiB, {planned} "
+            f"({last['peak_bytes'] / report['plan_bytes'] - 1:+.1%}): "
+            f"{_PEAK_SOURCES[last['peak_source']]}."
+        )
+    else:
+        print(f"Memory: {planned}, and no figure from NVML.")
+    if not report["drafter"]:
+        print("There is no drafter, so the rounds only verify.")
+    if report["synthetic"]:
+        print("The weights are random: times are true, and misses are at their worst.")
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{100 * share:.1f}"
