@@ -1,0 +1,101 @@
+"""`shoal bench load`: what concurrent requests cost one another."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+
+from shoal.bench.traffic_charts import draw_load
+from shoal.cli.bench import reports
+from shoal.cli.bench.reports import ChartFile, JsonFile
+from shoal.cli.bench.synthetic import SyntheticDrafter, SyntheticFolder, with_synthetic
+from shoal.cli.loading import loaded
+from shoal.cli.options import with_settings
+from shoal.cli.terminal import note
+from shoal.engine.settings import MAX_CONCURRENT, Settings, parse_tokens
+from shoal.errors import ShoalError
+
+_DRAFTS = 7
+
+
+@with_settings
+def load(
+    settings: Settings,
+    requests: Annotated[
+        str, typer.Option(help="Numbers of requests to run together. Sets --max-concurrent.")
+    ] = "1,2,4,8",
+    tokens: Annotated[
+        str | None, typer.Option(help="Their prompts, added up. Default: 200,000, or what fits.")
+    ] = None,
+    reply_tokens: Annotated[int, typer.Option(min=4, help="Tokens in each reply.")] = 256,
+    synthetic: SyntheticFolder = None,
+    synthetic_drafter: SyntheticDrafter = "q4_0",
+    json_file: JsonFile = None,
+    charts: ChartFile = None,
+) -> None:
+    """Sweep concurrency: speeds, pauses during a long prefill, and whether replies change.
+
+    Drafts are replayed with seeded errors, 7 a round unless --draft-tokens is a number.
+    """
+    levels = _levels(requests)
+    total = None if tokens is None else parse_tokens("--tokens", tokens)
+    drafts = _DRAFTS if settings.fixed_drafts is None else settings.fixed_drafts
+    reports.check_outputs(json_file, charts)
+    from shoal.bench.load import measure
+
+    settings = with_synthetic(settings, synthetic, synthetic_drafter)
+    report = {"bench": "load", "model": str(settings.model), "synthetic": bool(synthetic)}
+
+    def done(stage: str, figures: dict[str, Any]) -> None:
+        report.update(figures)
+        reports.save(report, json_file)
+        note(stage)
+
+    with loaded(replace(settings, max_concurrent=levels[-1])) as llm:
+        figures = measure(llm.engine, levels, total, reply_tokens, drafts, done)
+    _show(figures)
+    if charts:
+        draw_load([report], charts)
+    if not all(figures["same_as_alone"].values()):
+        raise ShoalError(
+            "Other requests changed a reply. On a CPU a near-tie between two tokens can do that; "
+            "on a GPU it is a fault, so please report it."
+        )
+
+
+def _levels(text: str) -> list[int]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(re.fullmatch(r"\d{1,2}", p) and 1 <= int(p) <= MAX_CONCURRENT for p in parts):
+        raise ShoalError(
+            f"--requests is {text!r}. Give numbers from 1 to {MAX_CONCURRENT}, such as 1,2,4,8."
+        )
+    return sorted(set(map(int, parts)))
+
+
+def _show(figures: dict[str, Any]) -> None:
+    reports.show_table(
+        ["requests", "prompt", "drafts", "step, ms", "tokens a round", "tok/s each", "in all"],
+        (
+            [
+                str(level["requests"]),
+                f"{level['prompt_tokens']:,}",
+                str(figures["drafts"] if way == "drafted" else 0),
+                *(f"{level[way][name]:.2f}" for name in ("step_ms", "tokens_a_round")),
+                *(f"{level[way][name]:,.0f}" for name in ("each_tokens_s", "total_tokens_s")),
+            ]
+            for length, way in (("short", "plain"), ("long", "plain"), ("long", "drafted"))
+            for level in figures[length]
+        ),
+    )
+    print("Drafts are a recorded reply with seeded errors, so their acceptance is assumed.")
+    if pause := figures["pause"]:
+        print(
+            f"While {pause['prompt_tokens']:,} tokens were read, in {pause['first_token_s']:.2f} "
+            f"s, no stream of {pause['streams']} paused for more than {pause['longest_s']:.3f} s."
+            + ("" if pause["streams_outlasted_it"] else " But they ended before it did.")
+        )
+    for name, same in figures["same_as_alone"].items():
+        print(f"Under load and alone, {name}: {'identical' if same else 'DIFFERENT'}.")
