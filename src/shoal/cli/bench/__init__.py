@@ -6,6 +6,7 @@ from shoal.cli.bench.accept import accept
 from shoal.cli.bench.chart import chart
 from shoal.cli.bench.context import context
 from shoal.cli.bench.load import load
+from shoal.cli.bench.recall import recall
 from shoal.cli.bench.speed import speed
 
 bench = typer.Typer()
@@ -13,4 +14,5 @@ bench.callback(invoke_without_command=True)(speed)
 bench.command()(accept)
 bench.command()(context)
 bench.command()(load)
+bench.command()(recall)
 bench.command()(chart)

@@ -8,11 +8,15 @@ from typing import Annotated, Any
 
 import typer
 
-from shoal.bench import context_chart, traffic_charts
+from shoal.bench import context_chart, recall_chart, traffic_charts
 from shoal.cli.bench.reports import check_outputs
 from shoal.errors import ShoalError
 
-_DRAWERS = {"context": context_chart.draw, "load": traffic_charts.draw_load}
+_DRAWERS = {
+    "context": context_chart.draw,
+    "recall": recall_chart.draw,
+    "load": traffic_charts.draw_load,
+}
 _WANTED = f"Give files that --json wrote for one of: shoal bench {', '.join(_DRAWERS)}."
 
 

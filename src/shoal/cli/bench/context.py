@@ -53,7 +53,7 @@ def context(
     settings, display = with_synthetic(settings, synthetic, synthetic_drafter), ProgressDisplay()
     memory = PeakMemory()
     with memory if settings.device == "cuda" else nullcontext(), loaded(settings, display) as llm:
-        fitting = _fitting(wanted, tokens, llm.engine.context)
+        fitting = reports.fitting(wanted, llm.engine.context, tokens)
         report: dict[str, Any] = {
             "bench": "context",
             "label": label or reports.as_label(reports.kv_flags(settings)),
@@ -83,18 +83,6 @@ def context(
         )
 
 
-def _fitting(lengths: list[int], tokens: int, context: int) -> list[int]:
-    fitting = [length for length in lengths if length + tokens <= context]
-    if not fitting:
-        raise ShoalError(
-            f"The context is {context:,} tokens, too few for a prompt of {lengths[0]:,} and a "
-            f"reply of {tokens:,}. Raise --context, or lower --lengths or --tokens."
-        )
-    if len(fitting) < len(lengths):
-        note(f"Skipping {lengths[len(fitting)]:,} tokens and up: the context is {context:,}.")
-    return fitting
-
-
 def _show(report: dict[str, Any]) -> None:
     rows, last = report["lengths"], report["lengths"][-1]
     sizes = [f"{each['rows']} rows, ms" for each in last["rounds"][1:]]
@@ -105,7 +93,7 @@ def _show(report: dict[str, Any]) -> None:
                 f"{row['length']:,}",
                 f"{row['prefill_s']:.2f}",
                 *(f"{each['ms']:.2f}" for each in row["rounds"]),
-                " / ".join(_percent(each["miss_rate"]) for each in row["rounds"]),
+                " / ".join(reports.percent(each["miss_rate"]) for each in row["rounds"]),
                 row["rounds"][0]["digest"],
                 "identical" if row["same_with_drafts"] else "DIFFERENT",
             ]
@@ -125,7 +113,3 @@ def _show(report: dict[str, Any]) -> None:
         print("There is no drafter, so the rounds only verify.")
     if report["synthetic"]:
         print("The weights are random: times are true, and misses are at their worst.")
-
-
-def _percent(share: float | None) -> str:
-    return "-" if share is None else f"{100 * share:.1f}"

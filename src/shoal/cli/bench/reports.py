@@ -11,6 +11,7 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
+from shoal.cli.terminal import note
 from shoal.engine.settings import Settings, parse_tokens
 from shoal.errors import ShoalError
 
@@ -19,16 +20,28 @@ JsonFile = Annotated[
 ]
 ChartFile = Annotated[Path | None, typer.Option(help="Draw charts in this PNG, SVG or PDF file.")]
 
-_KV_SETTINGS = ("kv_bits", "kv_pool", "attend", "prefill", "residency")
+KV_SETTINGS = ("kv_bits", "kv_pool", "attend", "prefill", "residency")
 
 
 def parse_lengths(text: str, least: int) -> list[int]:
     return sorted({parse_tokens("One of --lengths", part, least=least) for part in text.split(",")})
 
 
+def fitting(lengths: list[int], context: int, reply_tokens: int = 0) -> list[int]:
+    kept = [length for length in lengths if length + reply_tokens <= context]
+    if not kept:
+        raise ShoalError(
+            f"The context is {context:,} tokens, and the shortest test needs "
+            f"{lengths[0] + reply_tokens:,}. Raise --context, or lower --lengths."
+        )
+    if len(kept) < len(lengths):
+        note(f"Skipping {lengths[len(kept)]:,} tokens and up: the context is {context:,}.")
+    return kept
+
+
 def kv_flags(settings: Settings) -> dict[str, str]:
     """The KV settings that are not at their defaults."""
-    values = {name: str(getattr(settings, name)) for name in _KV_SETTINGS}
+    values = {name: str(getattr(settings, name)) for name in KV_SETTINGS}
     return {name: value for name, value in values.items() if value != getattr(Settings(), name)}
 
 
@@ -49,6 +62,10 @@ def check_outputs(json_file: Path | None, charts: Path | None) -> None:
 def save(report: dict[str, Any], path: Path | None) -> None:
     if path:
         path.write_text(json.dumps(report, indent=2) + "\n", "utf-8")
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{100 * share:.1f}"
 
 
 def show_table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

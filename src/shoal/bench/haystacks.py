@@ -1,0 +1,135 @@
+"""Long prompts from the source of Python's standard library, with facts planted in them."""
+
+from __future__ import annotations
+
+import itertools
+import random
+import sysconfig
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from shoal.errors import ShoalError
+from shoal.text.tokenizer import Tokenizer
+
+KINDS = ("one", "several", "distractors")
+MOST_DEPTHS = 10
+PASSAGE_TOKENS = 192
+
+_LEAST_FILE_BYTES = 24_000  # a long module refers back to distant parts of itself
+_LINE_TOKENS = 32  # how far a fact may move to fall between two lines
+_COLOURS = (
+    "red", "blue", "green", "yellow", "black", "white", "purple", "orange", "brown", "pink",
+    "silver", "golden", "grey", "copper", "scarlet", "violet", "amber", "ivory", "crimson", "teal",
+)  # fmt: skip
+_THINGS = (
+    "door", "boat", "tower", "garden", "bridge", "wagon", "piano", "castle", "lamp", "barn",
+    "train", "clock", "cabin", "mirror", "kettle", "ladder", "engine", "statue", "tent", "chest",
+)  # fmt: skip
+
+
+class Fact(NamedTuple):
+    name: str
+    code: int
+    depth: float  # 0 is the start of the haystack, and 1 its end
+
+    @property
+    def sentence(self) -> str:
+        return f"The secret code for the {self.name} is {self.code}."
+
+
+class Quiz(NamedTuple):
+    """A haystack that ends in a question, and the right answer. Together they fill the length."""
+
+    kind: str
+    prompt: list[int]
+    reply: list[int]
+    asked: list[tuple[Fact, list[int]]]  # each with the places of its digits in the reply
+
+
+class Passage(NamedTuple):
+    """Plain text, cut in two."""
+
+    prompt: list[int]
+    reply: list[int]
+
+
+def depths_of(count: int) -> list[float]:
+    return [round((index + 0.5) / count, 3) for index in range(count)]
+
+
+class Haystacks:
+    """The same tokenizer, version of Python and arguments always give the same prompts."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        folder = Path(sysconfig.get_paths()["stdlib"])
+        self._files = sorted(
+            f for f in folder.glob("*.py") if f.stat().st_size >= _LEAST_FILE_BYTES
+        )
+        if not self._files:
+            raise ShoalError(
+                f"The haystack is the standard library's source, and {folder} has none. "
+                "Use a Python that was installed with its .py files."
+            )
+        self._tokenizer, self._start = tokenizer, tokenizer.encode_prompt("")
+        self._encoded: dict[Path, list[int]] = {}
+
+    def passage(self, length: int, seed: int) -> Passage:
+        rng = random.Random(f"passage {length} {seed}")
+        tokens = self._start + self._text(length - len(self._start), rng)
+        return Passage(tokens[:-PASSAGE_TOKENS], tokens[-PASSAGE_TOKENS:])
+
+    def quizzes(self, kind: str, length: int, depths: Sequence[float], seed: int) -> Iterator[Quiz]:
+        """Between them they ask for one fact at each depth."""
+        rng, count = random.Random(f"{kind} {length} {seed}"), len(depths)
+        colours, things = (rng.sample(words, 2 * count) for words in (_COLOURS, _THINGS))
+        codes = iter(rng.sample(range(10_000, 100_000), 3 * count))
+        facts = [Fact(f"{colours[i]} {things[i]}", next(codes), depths[i]) for i in range(count)]
+        decoys = [
+            Fact(name, next(codes), rng.random())
+            for i in range(count if kind == "distractors" else 0)
+            for name in (f"{colours[count + i]} {things[i]}", f"{colours[i]} {things[count + i]}")
+        ]
+        for asked in [[fact] for fact in facts] if kind == "one" else [rng.sample(facts, count)]:
+            yield self._quiz(kind, length, asked, decoys, rng)
+
+    def _quiz(
+        self, kind: str, length: int, asked: list[Fact], decoys: list[Fact], rng: random.Random
+    ) -> Quiz:
+        encode, spell = self._tokenizer.encode, self._tokenizer.token_bytes
+        names = ", ".join(f"the {fact.name}" for fact in asked)
+        question = encode(f"\n\nQuestion: What is the secret code for {names}?\nAnswer:")
+        reply: list[int] = []
+        places = []
+        for fact in asked:
+            tokens = encode(f" {fact.sentence}")
+            digits = [i for i, t in enumerate(tokens, len(reply)) if spell(t).strip().isdigit()]
+            places.append((fact, digits))
+            reply += tokens
+
+        planted = [(fact.depth, encode(f"\n\n{fact.sentence}\n")) for fact in asked + decoys]
+        taken = sum(map(len, (self._start, question, reply, *(tokens for _, tokens in planted))))
+        if taken >= length:
+            raise ShoalError(
+                f"The facts and their question take {taken:,} tokens, which leaves no haystack "
+                f"in {length:,}. Raise --lengths, or lower --depths."
+            )
+        text = self._text(length - taken, rng)
+        at = [(self._line_end(text, int(depth * len(text))), tokens) for depth, tokens in planted]
+        for place, tokens in sorted(at, reverse=True):
+            text[place:place] = tokens
+        return Quiz(kind, self._start + text + question, reply, places)
+
+    def _line_end(self, text: list[int], start: int) -> int:
+        nearby = enumerate(text[start : start + _LINE_TOKENS], start)
+        return next((i for i, t in nearby if self._tokenizer.token_bytes(t)[:1] == b"\n"), start)
+
+    def _text(self, tokens: int, rng: random.Random) -> list[int]:
+        text: list[int] = []
+        files = itertools.cycle(rng.sample(self._files, len(self._files)))
+        while len(text) < tokens:
+            if (file := next(files)) not in self._encoded:
+                source = self._tokenizer.escape(file.read_text("utf-8", "replace"))
+                self._encoded[file] = self._tokenizer.encode(source)
+            text += self._encoded[file]
+        return text[:tokens]

@@ -1,0 +1,147 @@
+import json
+
+import pytest
+import torch
+from torch.distributions import Categorical, kl_divergence
+
+from shoal.bench import recall
+from shoal.bench.forcing import distributions, likeliest
+from shoal.bench.haystacks import KINDS, Haystacks
+from shoal.checkpoint import open_model
+from shoal.cli import main
+from shoal.engine import startup
+from shoal.engine.runner import Runner
+from shoal.text.tokenizer import Tokenizer
+from tests.builders.folders import write_llama
+from tests.builders.reference import reference_logprobs
+from tests.engine.support import random_tokens, started
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_llama(tmp_path_factory.mktemp("model"), layers=1)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(model):
+    return Tokenizer(open_model(model).text)
+
+
+@pytest.fixture(scope="module")
+def haystacks(tokenizer):
+    return Haystacks(tokenizer)
+
+
+def shoal(*words):
+    with pytest.raises(SystemExit) as ended:
+        main([str(word) for word in words])
+    return ended.value.code
+
+
+def bench(model, *flags):
+    small = "--device cpu --context 1k --lengths 512 --kinds one --depths 1 --trials 1 --passages 1"
+    return shoal("bench", "recall", "-m", model, *small.split(), *flags)
+
+
+def test_a_forced_reply_goes_through_rounds_and_matches_transformers(model, device, monkeypatch):
+    prompt, reply = random_tokens(50), [31, 63, *random_tokens(38, seed=1)]  # a mask's sign bit
+    expected = reference_logprobs(model, prompt + reply)[49:-1]
+    prefilled, prefill = [], Runner.prefill
+
+    def noting(self, span, *rest, **keywords):
+        prefilled.extend(span.tokens)
+        return prefill(self, span, *rest, **keywords)
+
+    with started(model, device) as engine:
+        monkeypatch.setattr(Runner, "prefill", noting)
+        logprobs, chosen = distributions(engine, prompt, reply), likeliest(engine, prompt, reply)
+    assert prefilled == prompt[:-1] * 2
+    torch.testing.assert_close(logprobs, expected, rtol=0, atol=1e-3 if device == "cpu" else 0.15)
+    assert chosen == logprobs.argmax(1).tolist()
+
+
+@pytest.mark.parametrize(("kind", "planted"), list(zip(KINDS, (1, 2, 6), strict=True)))
+def test_a_quiz_fills_its_length_and_has_each_fact_at_its_depth(
+    haystacks, tokenizer, kind, planted
+):
+    quizzes = list(haystacks.quizzes(kind, 4096, [0.25, 0.75], seed=0))
+    assert quizzes == list(Haystacks(tokenizer).quizzes(kind, 4096, [0.25, 0.75], seed=0))
+    assert sorted(fact.depth for quiz in quizzes for fact, _ in quiz.asked) == [0.25, 0.75]
+    for quiz in quizzes:
+        text = tokenizer.decode(quiz.prompt)
+        assert len(quiz.prompt + quiz.reply) == 4096
+        assert text.count("The secret code for") == planted
+        for fact, digits in quiz.asked:
+            assert text.count(f"{fact.name} is") == 1
+            before = tokenizer.encode(text[: text.index(fact.sentence)])
+            assert len(before) / 4096 == pytest.approx(fact.depth, abs=0.06)
+            assert tokenizer.decode(quiz.reply[i] for i in digits) == str(fact.code)
+
+
+def test_a_fact_is_found_only_with_every_digit_whatever_the_other_words(haystacks, monkeypatch):
+    exam = recall.set_exam(haystacks, 1024, ["several"], [0.25, 0.75], trials=1, passages=0)
+    [(_, first), (_, second)] = exam.quizzes[0].asked
+
+    def one_digit_wrong(engine, prompt, reply):
+        return [token if i in first[:-1] + second else 0 for i, token in enumerate(reply)]
+
+    monkeypatch.setattr(recall, "likeliest", one_digit_wrong)
+    assert recall.sit(None, exam).found == [False, True]
+
+
+def test_marks_are_kl_from_exact_attention_and_the_share_of_its_facts(haystacks):
+    exam = recall.set_exam(haystacks, 1024, ["one"], [0.1, 0.3, 0.5, 0.7], trials=1, passages=0)
+    p, q = torch.tensor([[[0.9, 0.1], [0.2, 0.8]], [[0.6, 0.4], [0.7, 0.3]]])
+    exact = recall.Answers([True, True, False, False], [p.log()])
+    row = recall.mark(exam, recall.Answers([True, False, True, True], [q.log()]), exact)
+    assert (row["found"], row["kept"], row["kept_share"], row["top1"]) == (3, 1, 0.5, 0.5)
+    assert row["kl"] == pytest.approx(kl_divergence(Categorical(p), Categorical(q)).mean().item())
+
+
+def test_each_setting_is_loaded_alone_and_compared_with_one_reference(model, tmp_path, monkeypatch):
+    engines, loads, start = [], [], startup.start_engine
+
+    def start_engine(checkpoint, settings, progress):
+        assert not any(hasattr(engine, "runner") for engine in engines), "one is still loaded"
+        loads.append((settings.kv_bits, settings.attend))
+        engines.append(start(checkpoint, settings, progress))
+        if settings.attend.startswith("recent"):  # a known change, whatever the kernels do
+            target = engines[-1].runner.target
+            target.__class__ = Flat
+        return engines[-1]
+
+    class Flat(startup.Target):
+        def logits(self, states):
+            return 0 * super().logits(states)
+
+    monkeypatch.setattr(startup, "start_engine", start_engine)
+    saved, drawn = tmp_path / "recall.json", tmp_path / "recall.svg"
+    compare = ["--compare", "--attend recent:1/2", "--compare", "--attend=all"]
+    assert bench(model, "--lengths", "512,640", "--kv-bits", 16, *compare, "--json", saved) == 0
+    assert loads == [("16", "all"), ("16", "recent:256"), ("16", "recent:320"), ("16", "all")]
+    _, flat, same = json.loads(saved.read_text())["runs"]
+    assert flat["kl"] > 0.01 and same["kl"] < 1e-6 and same["top1"] > 0.99
+    assert shoal("bench", "chart", saved, "--charts", drawn) == 0
+    assert "attend recent:1/2" in drawn.read_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["--compare", "--vram 1GiB"], "Give any of --kv-bits"),
+        (["--compare", "--kv-bits"], "each with its value"),
+        (["--compare", "--kv-bits 5"], "Use auto, 16, 8 or 4"),
+        (["--compare", "--attend 1/8"], "at 512 tokens, --attend is '64'"),
+        (["--compare", "--attend 1/0"], "--attend is '1/0'"),
+        (["--kinds", "one,two"], "Use any of one,several,distractors"),
+        (["--depths", "11"], "at most 10"),
+        (["--kinds", "distractors", "--depths", "10"], "leaves no haystack"),
+        (["--lengths", "2k"], "Raise --context"),
+    ],
+)
+def test_bad_flags_are_refused_before_anything_is_loaded(
+    model, monkeypatch, capsys, flags, complaint
+):
+    monkeypatch.delattr(startup, "start_engine")
+    assert bench(model, *flags) == 1
+    assert complaint in capsys.readouterr().err
