@@ -13,13 +13,11 @@ from typing import TYPE_CHECKING, Generic, Self, TypeVar
 from shoal.engine.request import Request, Update
 from shoal.errors import ShoalError
 from shoal.generation import Generation, Output
-from shoal.progress import Progress
+from shoal.progress import PREFILL_STAGE, Progress
 from shoal.text.piece import Piece
 
 if TYPE_CHECKING:
     from shoal.engine.engine import Engine
-
-PREFILL_STAGE = "Reading the prompt"
 
 T = TypeVar("T")
 

@@ -184,3 +184,11 @@ def test_metrics_count_requests_and_tokens(talker):
     before = [metric(talker, name) for name in names]
     talker.post("/v1/completions", prompt=[100, 101], max_tokens=4)
     assert [metric(talker, n) - was for n, was in zip(names, before, strict=True)] == [1, 2, 4]
+
+
+def test_a_long_prefill_is_logged_as_it_goes(rambler, caplog, monkeypatch):
+    monkeypatch.setattr("shoal.server.prefill_log._SECONDS_BETWEEN_LINES", 0)
+    caplog.set_level("INFO", "shoal")
+    body = {"prompt": [100] * 1200, "max_tokens": 1}
+    with rambler.paused(after=1), rambler.stream("/v1/completions", **body):
+        wait_until(lambda: "Reading the prompt: 512 of 1,200 tokens" in caplog.text)

@@ -9,12 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 from shoal.bench.timing import SAMPLED, Run, random_prompt, timed_run
-from shoal.driver import PREFILL_STAGE
 from shoal.engine.engine import Engine
 from shoal.engine.request import Request, Update
 from shoal.errors import ShoalError
 from shoal.kernels.batch import PAGE_TOKENS
-from shoal.progress import Progress, silent
+from shoal.progress import PREFILL_STAGE, Progress, silent
 from shoal.speculation.proposer import NoDrafts, Proposer
 from shoal.speculation.replay import Replay
 

@@ -18,6 +18,7 @@ from shoal.server.constraints import Constraints
 from shoal.server.errors import ApiError
 from shoal.server.job import Job, results_in_call_order, tool_call
 from shoal.server.metrics import Metrics
+from shoal.server.prefill_log import PrefillLog
 from shoal.server.replay import Place, Replay
 from shoal.server.wire import new_id
 from shoal.server.worker import Worker
@@ -37,6 +38,7 @@ class Service:
         self.engine = engine = llm.engine
         self.tokenizer = llm.tokenizer
         self.model = Path(llm.checkpoint.name).name or llm.checkpoint.name
+        self.exact_prefill = llm.settings.prefill == "exact"
         self.worker = Worker(engine)
         self.replay = Replay(llm.tokenizer)
         self.metrics = Metrics(engine, lambda: len(self.runs))
@@ -125,10 +127,12 @@ class Run:
 
         generation, clock = self.answer.generation, asyncio.get_running_loop().time
         due = clock() + KEEP_ALIVE_S
+        prefill = PrefillLog(len(self.request.prompt), self.service.exact_prefill)
         while generation.finish_reason is None:
             try:
                 async with asyncio.timeout_at(due):
                     events = self.answer.take(await updates.get())
+                prefill.advance(self.request.stats.prefilled_tokens, clock())
             except TimeoutError:
                 events = None
             if events != []:
