@@ -15,6 +15,7 @@ from shoal.errors import ShoalError
 log = logging.getLogger("shoal")
 
 FULL, SLIDING = "full_attention", "sliding_attention"
+DRAFTER_FORMAT = 1  # of drafters that `shoal train-draft` writes
 
 
 def model_spec(config: Fields) -> ModelSpec:
@@ -100,6 +101,11 @@ def llama_spec(config: Fields) -> ModelSpec:
 def draft_spec(config: Fields, target: ModelSpec) -> DraftSpec:
     if not is_drafter(config):
         raise consistency.not_a_drafter(config.path, architecture(config))
+    if (version := config.section("shoal").integer("format_version", 1)) > DRAFTER_FORMAT:
+        raise ShoalError(
+            f"{config.path} has drafter format {version}, and this shoal reads up to "
+            f"{DRAFTER_FORMAT}. Upgrade shoal, or train the drafter again."
+        )
     own = config.section("dflash_config")
     switched_on = [key for part in (config, own) for key in part.values if part.get(key)]
     consistency.refuse_relatives(config.path, [architecture(config), *switched_on])

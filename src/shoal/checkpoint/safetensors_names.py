@@ -47,10 +47,14 @@ def draft_tensors(ledger: Ledger, spec: DraftSpec) -> dict[str, StoredTensor]:
         if name.startswith("blk."):
             tensors[name] = layer_tensor(ledger, spec.body, "", name, shape)
         else:
-            stored = name.replace("aux_norm", "aux_hidden_norms").replace("output_norm", "norm")
-            tensors[name] = ledger.claim(shape, f"{stored}.weight")
+            tensors[name] = ledger.claim(shape, draft_name(name))
     ledger.close(lambda name: name.endswith(NOT_WEIGHTS))
     return tensors
+
+
+def draft_name(name: str) -> str:
+    """The stored name of a drafter's tensor outside its layers."""
+    return name.replace("aux_norm", "aux_hidden_norms").replace("output_norm", "norm") + ".weight"
 
 
 def layer_tensor(

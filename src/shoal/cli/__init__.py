@@ -15,6 +15,7 @@ from shoal.cli.launch import launch
 from shoal.cli.run import run
 from shoal.cli.serve import serve
 from shoal.cli.terminal import show_error
+from shoal.cli.train_draft import train_draft
 from shoal.errors import ShoalError
 
 app = typer.Typer(
@@ -26,6 +27,7 @@ app = typer.Typer(
 app.command()(run)
 app.command()(serve)
 app.command()(launch)
+app.command()(train_draft)
 app.add_typer(bench, name="bench")
 
 

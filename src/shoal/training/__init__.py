@@ -1,0 +1,1 @@
+"""Training a DFlash drafter on answers that its target writes."""
