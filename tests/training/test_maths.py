@@ -77,8 +77,10 @@ def test_the_teacher_agrees_with_transformers_in_prefill_and_decoding(models, na
     assert_alike(torch.stack(found, 1), expected, device)
 
 
-@pytest.mark.parametrize(("name", "laguna"), [("laguna", True), ("llama", False)])
+@pytest.mark.parametrize(("name", "laguna"), [("laguna", True), ("llama", True), ("llama", False)])
 def test_the_student_drafts_as_the_engine_does(models, name, laguna, device, tmp_path):
+    if (name, device) == ("laguna", "cuda"):
+        pytest.skip("in 16 bits two experts may swap, which changes the taps")
     folder = write_drafter(tmp_path, models[name], laguna=laguna, head_dim=32, block=8)
     prompt = random_tokens(20)
     with started(models[name], "cpu", draft=folder) as engine:
