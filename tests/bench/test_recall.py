@@ -1,4 +1,5 @@
 import json
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -66,27 +67,38 @@ def test_a_quiz_fills_its_length_and_has_each_fact_at_its_depth(
 ):
     quizzes = list(haystacks.quizzes(kind, 4096, [0.25, 0.75], seed=0))
     assert quizzes == list(Haystacks(tokenizer).quizzes(kind, 4096, [0.25, 0.75], seed=0))
-    assert sorted(fact.depth for quiz in quizzes for fact, _ in quiz.asked) == [0.25, 0.75]
+    assert sorted(each.fact.depth for quiz in quizzes for each in quiz.questions) == [0.25, 0.75]
     for quiz in quizzes:
         text = tokenizer.decode(quiz.prompt)
-        assert len(quiz.prompt + quiz.reply) == 4096
+        assert max(len(quiz.prompt + each.reply) for each in quiz.questions) == 4096
         assert text.count("The secret code for") == planted
-        for fact, digits in quiz.asked:
+        for fact, reply, digits in quiz.questions:
             assert text.count(f"{fact.name} is") == 1
             before = tokenizer.encode(text[: text.index(fact.sentence)])
             assert len(before) / 4096 == pytest.approx(fact.depth, abs=0.06)
-            assert tokenizer.decode(quiz.reply[i] for i in digits) == str(fact.code)
+            assert tokenizer.decode(reply[i] for i in digits) == str(fact.code)
 
 
 def test_a_fact_is_found_only_with_every_digit_whatever_the_other_words(haystacks, monkeypatch):
     exam = recall.set_exam(haystacks, 1024, ["several"], [0.25, 0.75], trials=1, passages=0)
-    [(_, first), (_, second)] = exam.quizzes[0].asked
+    first, second = exam.quizzes[0].questions
 
     def one_digit_wrong(engine, prompt, reply):
-        return [token if i in first[:-1] + second else 0 for i, token in enumerate(reply)]
+        right = first.digits[:-1] if reply == first.reply else second.digits
+        return [token if i in right else 0 for i, token in enumerate(reply)]
 
+    monkeypatch.setattr(recall, "forget_prefixes", Mock())
     monkeypatch.setattr(recall, "likeliest", one_digit_wrong)
     assert recall.sit(None, exam).found == [False, True]
+
+
+def test_each_haystack_is_read_cold_once_for_all_its_facts(model, haystacks):
+    [quiz] = haystacks.quizzes("several", 256, [0.25, 0.75], seed=0)
+    with started(model, "cpu") as engine:
+        engine.submit = submit = Mock(wraps=engine.submit)
+        recall.sit(engine, recall.Exam(256, [quiz, quiz], []))
+    hits = [call.args[0].stats.cached_tokens > 0 for call in submit.call_args_list]
+    assert hits == [False, True, False, True]
 
 
 def test_marks_are_kl_from_exact_attention_and_the_share_of_its_facts(haystacks):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from shoal.bench.timing import SAMPLED, Run, random_prompt, timed_run
+from shoal.bench.timing import SAMPLED, Run, forget_prefixes, random_prompt, timed_run
 from shoal.engine.engine import Engine
 from shoal.engine.request import Request, Update
 from shoal.errors import ShoalError
@@ -31,7 +31,7 @@ def measure_length(
     """
     if not engine.runner.storage.host_blocks:
         raise ShoalError(_NO_ROOM)
-    _forget_prefixes(engine)
+    forget_prefixes(engine)  # or the prefill would pay for moving them out of its way
     prompt = random_prompt(engine, length, seed=length)
     prefill_s = _prefill(engine, prompt, progress)
     plain, figures = _decode(engine, prompt, reply_tokens, NoDrafts())
@@ -43,12 +43,6 @@ def measure_length(
         same &= drafted.tokens == plain.tokens and (drafted.logprobs == plain.logprobs or not gpu)
         rounds.append(figures)
     return {"length": length, "prefill_s": prefill_s, "rounds": rounds, "same_with_drafts": same}
-
-
-def _forget_prefixes(engine: Engine) -> None:
-    """Or the prefill would be charged for moving an earlier prompt's pages out of its way."""
-    while engine._scheduler.prefixes.drop_one():
-        pass
 
 
 def _prefill(engine: Engine, prompt: list[int], progress: Progress) -> float:

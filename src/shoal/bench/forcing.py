@@ -46,8 +46,11 @@ class _Script:
 
 
 def likeliest(engine: Engine, prompt: Sequence[int], reply: Sequence[int]) -> list[int]:
-    """The token that the model would have chosen in the place of each of the reply's."""
-    return [entry.top[0][0] for entry in _force(engine, prompt, reply, alternatives=1)]
+    """The token that the model would have chosen in the place of each of the reply's.
+
+    The prompt is cached, for other replies to start from.
+    """
+    return [entry.top[0][0] for entry in _force(engine, prompt, reply, alternatives=1, reuse=True)]
 
 
 def distributions(engine: Engine, prompt: Sequence[int], reply: Sequence[int]) -> Tensor:
@@ -63,7 +66,7 @@ def distributions(engine: Engine, prompt: Sequence[int], reply: Sequence[int]) -
     # A graph's replay would not call the hook. Results are the same without graphs.
     runner.executor, vars(runner.target)["logits"] = Direct(runner.round, runner.device), keeping
     try:
-        _force(engine, prompt, reply, alternatives=0)
+        _force(engine, prompt, reply, alternatives=0, reuse=False)
     finally:
         runner.executor = executor
         del vars(runner.target)["logits"]
@@ -73,12 +76,12 @@ def distributions(engine: Engine, prompt: Sequence[int], reply: Sequence[int]) -
 
 
 def _force(
-    engine: Engine, prompt: Sequence[int], reply: Sequence[int], alternatives: int
+    engine: Engine, prompt: Sequence[int], reply: Sequence[int], alternatives: int, reuse: bool
 ) -> list[TokenLogprobs]:
     params = SamplingParams(
         temperature=0, max_tokens=len(reply), ignore_eos=True, logprobs=alternatives
     )
     script = _Script(reply)
-    run = timed_run(engine, Request(prompt, params, script, proposer=script, reuse=False))
+    run = timed_run(engine, Request(prompt, params, script, proposer=script, reuse=reuse))
     assert run.tokens == list(reply)
     return run.logprobs

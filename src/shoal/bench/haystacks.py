@@ -38,13 +38,20 @@ class Fact(NamedTuple):
         return f"The secret code for the {self.name} is {self.code}."
 
 
+class Question(NamedTuple):
+    """A fact's sentence, said again after the haystack."""
+
+    fact: Fact
+    reply: list[int]
+    digits: list[int]  # the places of the code in the reply
+
+
 class Quiz(NamedTuple):
-    """A haystack that ends in a question, and the right answer. Together they fill the length."""
+    """A haystack, which fills the length together with its longest reply."""
 
     kind: str
     prompt: list[int]
-    reply: list[int]
-    asked: list[tuple[Fact, list[int]]]  # each with the places of its digits in the reply
+    questions: list[Question]
 
 
 class Passage(NamedTuple):
@@ -90,35 +97,33 @@ class Haystacks:
             for i in range(count if kind == "distractors" else 0)
             for name in (f"{colours[count + i]} {things[i]}", f"{colours[i]} {things[count + i]}")
         ]
-        for asked in [[fact] for fact in facts] if kind == "one" else [rng.sample(facts, count)]:
+        for asked in [[fact] for fact in facts] if kind == "one" else [facts]:
             yield self._quiz(kind, length, asked, decoys, rng)
 
     def _quiz(
         self, kind: str, length: int, asked: list[Fact], decoys: list[Fact], rng: random.Random
     ) -> Quiz:
-        encode, spell = self._tokenizer.encode, self._tokenizer.token_bytes
-        names = ", ".join(f"the {fact.name}" for fact in asked)
-        question = encode(f"\n\nQuestion: What is the secret code for {names}?\nAnswer:")
-        reply: list[int] = []
-        places = []
-        for fact in asked:
-            tokens = encode(f" {fact.sentence}")
-            digits = [i for i, t in enumerate(tokens, len(reply)) if spell(t).strip().isdigit()]
-            places.append((fact, digits))
-            reply += tokens
-
-        planted = [(fact.depth, encode(f"\n\n{fact.sentence}\n")) for fact in asked + decoys]
-        taken = sum(map(len, (self._start, question, reply, *(tokens for _, tokens in planted))))
+        questions = [self._question(fact) for fact in asked]
+        planted = [
+            (fact.depth, self._tokenizer.encode(f"\n\n{fact.sentence}\n"))
+            for fact in asked + decoys
+        ]
+        taken = len(self._start) + sum(len(tokens) for _, tokens in planted)
+        taken += max(len(question.reply) for question in questions)
         if taken >= length:
             raise ShoalError(
-                f"The facts and their question take {taken:,} tokens, which leaves no haystack "
+                f"The facts and a reply take {taken:,} tokens, which leaves no haystack "
                 f"in {length:,}. Raise --lengths, or lower --depths."
             )
         text = self._text(length - taken, rng)
         at = [(self._line_end(text, int(depth * len(text))), tokens) for depth, tokens in planted]
         for place, tokens in sorted(at, reverse=True):
             text[place:place] = tokens
-        return Quiz(kind, self._start + text + question, reply, places)
+        return Quiz(kind, self._start + text, questions)
+
+    def _question(self, fact: Fact) -> Question:
+        reply, spell = self._tokenizer.encode(f"\n\n{fact.sentence}"), self._tokenizer.token_bytes
+        return Question(fact, reply, [i for i, t in enumerate(reply) if spell(t).strip().isdigit()])
 
     def _line_end(self, text: list[int], start: int) -> int:
         nearby = enumerate(text[start : start + _LINE_TOKENS], start)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shoal.bench.forcing import distributions, likeliest
 from shoal.bench.haystacks import Haystacks, Passage, Quiz
+from shoal.bench.timing import forget_prefixes
 from shoal.engine.engine import Engine
 
 
@@ -44,9 +45,10 @@ def sit(engine: Engine, exam: Exam, done: Callable[[int, int], None] = lambda *_
     answers, total = Answers([], []), len(exam.quizzes) + len(exam.passages)
     for count, quiz in enumerate(exam.quizzes):
         done(count, total)
-        chosen = likeliest(engine, quiz.prompt, quiz.reply)
-        for _, digits in quiz.asked:
-            answers.found.append(bool(digits) and all(chosen[i] == quiz.reply[i] for i in digits))
+        forget_prefixes(engine)  # two haystacks may start alike, and each is to be read cold
+        for _, reply, digits in quiz.questions:
+            chosen = likeliest(engine, quiz.prompt, reply)
+            answers.found.append(bool(digits) and all(chosen[i] == reply[i] for i in digits))
     for count, passage in enumerate(exam.passages, len(exam.quizzes)):
         done(count, total)
         answers.logprobs.append(distributions(engine, *passage))
@@ -56,7 +58,7 @@ def sit(engine: Engine, exam: Exam, done: Callable[[int, int], None] = lambda *_
 
 def mark(exam: Exam, answers: Answers, exact: Answers) -> dict[str, Any]:
     """KL is of exact attention's distribution from this one, KL(exact || this), in nats."""
-    asked = [(quiz.kind, fact) for quiz in exam.quizzes for fact, _ in quiz.asked]
+    asked = [(quiz.kind, each.fact) for quiz in exam.quizzes for each in quiz.questions]
     facts = [
         {"kind": kind, "depth": fact.depth, "found": found, "exact_found": exact_found}
         for (kind, fact), found, exact_found in zip(asked, answers.found, exact.found, strict=True)

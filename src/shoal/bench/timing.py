@@ -47,6 +47,11 @@ def random_prompt(engine: Engine, tokens: int, seed: int) -> list[int]:
     return random.Random(seed).choices(range(engine.vocab), k=tokens)
 
 
+def forget_prefixes(engine: Engine) -> None:
+    while engine._scheduler.prefixes.drop_one():
+        pass
+
+
 def timed_run(
     engine: Engine, request: Request, watch: Callable[[Update], None] = lambda _: None
 ) -> Run:
