@@ -1,4 +1,4 @@
-"""Attention over paged keys and values, for decoding and prefill.
+"""Attention over plain keys and values: a window, a full layer's hot pages, or a prefill chunk.
 
 In a round, page n of a sequence belongs to split n mod SPLITS, and the splits are merged in order.
 That spreads any context evenly over a fixed grid, and leaves a row's sums the same whichever rows
@@ -12,22 +12,30 @@ import triton
 import triton.language as tl
 
 from shoal.kernels.batch import MAX_ROUND_ROWS, Batch, Operand, PagedKV, Queries
+from shoal.kernels.codes import rotate
+from shoal.kernels.cold import Partial
 from shoal.kernels.launch import launch
 from shoal.kernels.matrix import cdiv
 from shoal.kernels.primitives import PAGE_TOKENS, dot_bf16, store_operand
 
 _NO_WINDOW = 1 << 30
+_HOT_SPLITS = 16
 
 
-@triton.jit(do_not_specialize=["table", "pages", "table_width", "window", "tiles"])
+@triton.jit(do_not_specialize=["table", "pages", "table_width", "window", "floor", "tiles"])
 def _attend_kernel(
     queries: tl.tensor, gates: tl.tensor, pool: tl.tensor, table: tl.tensor, spans: tl.tensor,
-    out: tl.tensor, outliers: tl.tensor, masses: tl.tensor, pages: tl.tensor,
-    table_width: tl.tensor, window: tl.tensor, tiles: tl.tensor, SCALE: tl.constexpr,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, CAUSAL: tl.constexpr,
+    earlier: tl.tensor, earlier_masses: tl.tensor, out: tl.tensor, outliers: tl.tensor,
+    masses: tl.tensor, pages: tl.tensor, table_width: tl.tensor, window: tl.tensor,
+    floor: tl.tensor, tiles: tl.tensor, SCALE: tl.constexpr, HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, CAUSAL: tl.constexpr, HOT: tl.constexpr,
     SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One tile of a span's rows, with all the query heads of one KV head, over one split."""
+    """One tile of a span's rows, with all the query heads of one KV head, over one split.
+
+    With HOT, the window ends where a row's page does, and the last split is the first page's.
+    """
+    STRIDE: tl.constexpr = SPLITS - 1 if HOT else SPLITS
     GROUP: tl.constexpr = HEADS // KV_HEADS
     TILE_ROWS: tl.constexpr = BLOCK_M // GROUP
     split, kv_head = tl.program_id(0) % SPLITS, tl.program_id(0) // SPLITS
@@ -41,9 +49,14 @@ def _attend_kernel(
     row, head, live = first_row + depth, kv_head * GROUP + m % GROUP, depth < end
     index = row * HEADS + head
 
-    first_page = tl.maximum(start + begin - window + 1, 0) // PAGE_TOKENS
-    first_page += (split + SPLITS - first_page % SPLITS) % SPLITS
+    rounding: tl.constexpr = PAGE_TOKENS - 1 if HOT else 0
+    oldest = (start + depth | rounding) - window + 1
+    first_page = tl.maximum(tl.maximum((start + begin | rounding) - window + 1, 0) // PAGE_TOKENS, floor)
+    first_page += (split + STRIDE - first_page % STRIDE) % STRIDE
     end_page = tl.cdiv(start + (end if CAUSAL else rows), PAGE_TOKENS)
+    if HOT:
+        first_page = tl.where(split < STRIDE, first_page, 0)
+        end_page, oldest = tl.where(split < STRIDE, end_page, 1), tl.where(split < STRIDE, oldest, 0)
     if begin >= rows or first_page >= end_page:
         if SPLITS > 1:
             tl.store(masses + index * SPLITS + split, -float("inf"), live)
@@ -52,22 +65,25 @@ def _attend_kernel(
     table += slot * table_width
     next_page = tl.load(table + first_page % table_width)
     q = tl.load(queries + index[:, None] * DIM + d, live[:, None] & (d < DIM), 0.0)
-    oldest = (start + depth - window + 1)[:, None]
     newest = (start + depth)[:, None] if CAUSAL else start + rows - 1
     t = tl.arange(0, PAGE_TOKENS)
     plane = pages.to(tl.int64) * (PAGE_TOKENS * DIM)
     keys_at = pool + kv_head * plane + t[:, None] * DIM + d
     peak, total = tl.full((BLOCK_M,), -1e30, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
     acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
-    for number in range(first_page, end_page, SPLITS):
+    if earlier is not None:
+        peak, total = tl.load(earlier_masses + index, live, 0.0), total + 1
+        acc = tl.load(earlier + index[:, None] * DIM + d, live[:, None] & (d < DIM), 0.0)
+    for number in range(first_page, end_page, STRIDE):
         at = keys_at + next_page.to(tl.int64) * (PAGE_TOKENS * DIM)
-        next_page = tl.load(table + (number + SPLITS) % table_width)
+        next_page = tl.load(table + (number + STRIDE) % table_width)
         keys, values = tl.load(at, d < DIM, 0.0), tl.load(at + KV_HEADS * plane, d < DIM, 0.0)
         scores = (
             dot_bf16(q, keys.permute(1, 0), tl.zeros((BLOCK_M, PAGE_TOKENS), tl.float32)) * SCALE
         )
         position = t[None, :] + number * PAGE_TOKENS
-        scores = tl.where((position >= oldest) & (position <= newest), scores, -float("inf"))
+        visible = (position >= oldest[:, None]) & (position <= newest)
+        scores = tl.where(visible, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         p, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         peak, total = new_peak, total * decay + tl.sum(p, 1)
@@ -86,31 +102,91 @@ def _attend_kernel(
 
 
 @triton.jit
+def _load_splits(
+    values: tl.tensor, masses: tl.tensor, index: tl.tensor, alive: tl.tensor, d: tl.tensor,
+    CHANNELS: tl.constexpr, SPLITS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    split = index * SPLITS + tl.arange(0, SPLITS)[:, None]
+    mass = tl.where(alive, tl.load(masses + split), -float("inf"))
+    return tl.load(values + split * CHANNELS + d, d < CHANNELS, 0.0).to(tl.float32), mass
+
+
+@triton.jit
+def _weigh(parts: tl.tensor, mass: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    weight = tl.exp2(mass - peak)
+    return tl.sum(tl.where(weight > 0, parts * weight, 0.0), 0, keep_dims=True), tl.sum(weight)
+
+
+@triton.jit
 def _merge_kernel(
-    partials: tl.tensor, masses: tl.tensor, gates: tl.tensor, positions: tl.tensor, out: tl.tensor,
-    outliers: tl.tensor,
-    HEADS: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr, BLOCK_D: tl.constexpr,
+    values: tl.tensor, masses: tl.tensor, cold_values: tl.tensor, cold_masses: tl.tensor,
+    gates: tl.tensor, positions: tl.tensor, out: tl.tensor, outliers: tl.tensor,
+    HEADS: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr, COLD_SPLITS: tl.constexpr,
+    ROTATED: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     row, head, d = tl.program_id(1), tl.program_id(0), tl.arange(0, BLOCK_D)[None, :]
-    split = (row * HEADS + head) * SPLITS + tl.arange(0, SPLITS)[:, None]
-    alive = tl.load(positions + row) >= 0
-    gate = 1.0 if gates is None else tl.load(gates + row * HEADS + head)
-    mass = tl.where(alive, tl.load(masses + split), -float("inf"))
-    parts = tl.load(partials + split * DIM + d, d < DIM, 0.0).to(tl.float32)
-    weight = tl.exp2(mass - tl.maximum(tl.max(mass), -1e30))
-    merged = tl.sum(tl.where(weight > 0, parts * weight, 0.0), 0, keep_dims=True)
-    merged *= gate / tl.maximum(tl.sum(weight), 1e-30)
+    index, alive = row * HEADS + head, tl.load(positions + row) >= 0
+    gate = 1.0 if gates is None else tl.load(gates + index)
+    parts, mass = _load_splits(values, masses, index, alive, d, DIM, SPLITS)
+    peak = tl.maximum(tl.max(mass), -1e30)
+    if cold_values is not None:
+        cold, cold_mass = _load_splits(
+            cold_values, cold_masses, index, alive, d, BLOCK_D, COLD_SPLITS
+        )
+        peak = tl.maximum(tl.max(cold_mass), peak)
+    merged, total = _weigh(parts, mass, peak)
+    if cold_values is not None:
+        cold, cold_total = _weigh(cold, cold_mass, peak)
+        merged, total = merged + (rotate(cold) if ROTATED else cold), total + cold_total
+    merged *= gate / tl.maximum(total, 1e-30)
     store_operand(out + (row * 2 * HEADS + head) * DIM + d, HEADS * DIM, outliers, merged, d < DIM)
 
 
-def _shape(batch: Batch, window: int | None, dim: int) -> tuple[int, int, int]:
-    """Splits, rows x heads in a tile, and pipeline stages."""
-    if batch.rows > MAX_ROUND_ROWS:
-        return 1, 128 if dim <= 128 else 32, 2
-    wanted = 16 if batch.span_rows <= 4 else 32 if window or batch.span_rows <= 8 else 64
-    # While a tile is shorter than a head is wide, Triton shares the keys out among the warps in
-    # one way, so the tile's height does not change a row's bits.
-    return 8 if window else 32, max(16, min(wanted, triton.next_power_of_2(dim) // 2)), 2
+def _launch_attend(
+    queries: Queries, kv: PagedKV, batch: Batch, out: Operand | Partial, *, window: int | None,
+    causal: bool = True, hot: bool = False, floor: int = 0, earlier: Partial | None = None,
+) -> None:  # fmt: skip
+    _, heads, dim = queries.heads.shape
+    _, kv_heads, pages, _, _ = kv.pool.shape
+    if isinstance(out, Partial):
+        wanted = 16 if batch.span_rows <= 4 else 32 if window or batch.span_rows <= 8 else 64
+        # While a tile is shorter than a head is wide, Triton shares the keys out among the warps
+        # in one way, so the tile's height does not change a row's bits.
+        block_m = max(16, min(wanted, triton.next_power_of_2(dim) // 2))
+        splits, outputs = out.masses.shape[2], (out.values, None, out.masses)
+    else:
+        splits, outputs, block_m = 1, (*out, None), 128 if dim <= 128 else 32
+    block_m = max(block_m, triton.next_power_of_2(heads // kv_heads))
+    tiles = cdiv(batch.span_rows, block_m // (heads // kv_heads))
+    launch(
+        _attend_kernel, (splits * kv_heads, tiles * len(batch.spans)), *queries, *kv, batch.spans,
+        *(earlier or (None, None)), *outputs, pages, kv.table.shape[1], window or _NO_WINDOW, floor,
+        tiles, SCALE=math.log2(math.e) / dim**0.5, HEADS=heads, KV_HEADS=kv_heads, DIM=dim,
+        CAUSAL=causal, HOT=hot, SPLITS=splits, BLOCK_M=block_m,
+        BLOCK_D=max(16, triton.next_power_of_2(dim)), num_stages=2,
+    )  # fmt: skip
+
+
+def empty_partial(queries: Queries, splits: int, channels: int) -> Partial:
+    rows, heads, _ = queries.heads.shape
+    masses = queries.heads.new_empty(rows, heads, splits, dtype=torch.float32)
+    return Partial(queries.heads.new_empty(rows, heads, splits, channels), masses)
+
+
+def merge(
+    queries: Queries, plain: Partial, cold: Partial | None, rotated: bool, batch: Batch
+) -> Operand:
+    """Combine the splits, in order, and apply the gate. The cold ones may have yet to be rotated."""
+    rows, heads, splits, dim = plain.values.shape
+    _, _, cold_splits, width = cold.values.shape if cold else (0, 0, 0, dim)
+    out = Operand.empty(rows, heads * dim, batch.counters)
+    launch(
+        _merge_kernel, (heads, rows), *plain, *(cold or (None, None)), queries.gates,
+        batch.positions, *out, HEADS=heads, DIM=dim, SPLITS=splits, COLD_SPLITS=cold_splits,
+        ROTATED=rotated, BLOCK_D=max(16, triton.next_power_of_2(width)),
+        num_warps=1 if splits + cold_splits <= 16 else 2,
+    )  # fmt: skip
+    return out
 
 
 def attend(
@@ -118,26 +194,27 @@ def attend(
 ) -> Operand:
     """Each row's gated attention output [rows, heads * head_dim], its own key included."""
     rows, heads, dim = queries.heads.shape
-    _, kv_heads, pages, _, _ = kv.pool.shape
-    splits, block_m, stages = _shape(batch, window, dim)
-    block_m = max(block_m, triton.next_power_of_2(heads // kv_heads))
-    tiles = cdiv(batch.span_rows, block_m // (heads // kv_heads))
+    if rows > MAX_ROUND_ROWS:
+        out = Operand.empty(rows, heads * dim, batch.counters)
+        _launch_attend(queries, kv, batch, out, window=window, causal=causal)
+        return out
+    parts = empty_partial(queries, 8 if window else 32, dim)
+    _launch_attend(queries, kv, batch, parts, window=window, causal=causal)
+    return merge(queries, parts, None, False, batch)
+
+
+def attend_hot(queries: Queries, kv: PagedKV, tail: int, batch: Batch) -> Partial:
+    """Over the first page, and the `tail` pages that end with a row's own."""
+    parts = empty_partial(queries, _HOT_SPLITS, queries.heads.shape[2])
+    _launch_attend(queries, kv, batch, parts, window=tail * PAGE_TOKENS.value, hot=True, floor=1)
+    return parts
+
+
+def attend_onward(
+    queries: Queries, kv: PagedKV, first_page: int, earlier: Partial | None, batch: Batch
+) -> Operand:
+    """Finish a prefill chunk's attention, given that over the pages before `first_page`."""
+    rows, heads, dim = queries.heads.shape
     out = Operand.empty(rows, heads * dim, batch.counters)
-    sizes = {"HEADS": heads, "DIM": dim, "SPLITS": splits}
-    sizes["BLOCK_D"] = max(16, triton.next_power_of_2(dim))
-    if splits > 1:
-        partials = kv.pool.new_empty(rows, heads, splits, dim)
-        masses = kv.pool.new_empty(rows, heads, splits, dtype=torch.float32)
-    launch(
-        _attend_kernel, (splits * kv_heads, tiles * len(batch.spans)), *queries, *kv, batch.spans,
-        *((partials, None, masses) if splits > 1 else (*out, None)),
-        pages, kv.table.shape[1], window or _NO_WINDOW, tiles, SCALE=math.log2(math.e) / dim**0.5,
-        KV_HEADS=kv_heads, CAUSAL=causal, BLOCK_M=block_m, **sizes,
-        num_stages=stages,
-    )  # fmt: skip
-    if splits > 1:
-        launch(
-            _merge_kernel, (heads, rows), partials, masses, queries.gates, batch.positions, *out,
-            **sizes, num_warps=1 if splits <= 16 else 2,
-        )  # fmt: skip
+    _launch_attend(queries, kv, batch, out, window=None, floor=first_page, earlier=earlier)
     return out

@@ -112,7 +112,8 @@ def _load_block(block: tl.tensor, BITS: tl.constexpr, WIDTH: tl.constexpr) -> tl
 
 @triton.jit(
     do_not_specialize=[
-        "source_table", "table", "source_pages", "source_width", "frames", "pool_places", "first",
+        "source_table", "table", "places", "source_pages", "source_width", "frames", "pool_places",
+        "first",
     ]
 )  # fmt: skip
 def _seal_kernel(
@@ -152,8 +153,8 @@ def _seal_kernel(
 
 @triton.jit(
     do_not_specialize=[
-        "hot_table", "table", "numbers", "hot_pages", "frames", "pool_places", "out_pages",
-        "first_hot", "end",
+        "hot_table", "table", "places", "numbers", "hot_pages", "frames", "pool_places",
+        "out_pages", "first_hot", "end",
     ]
 )  # fmt: skip
 def _expand_kernel(

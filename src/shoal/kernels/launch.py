@@ -47,6 +47,10 @@ def noting() -> Iterator[list[Launch]]:
         _noted.reset(token)
 
 
+def only_noting() -> bool:
+    return _noted.get() is not None
+
+
 def compile_ahead(launches: Sequence[Launch], progress: Progress) -> list[Any]:
     """Compile on every core, or find in Triton's cache, each kernel that the launches need."""
     distinct = {repr(each): each for each in launches}.values()

@@ -18,7 +18,7 @@ AGEING = tl.constexpr(layout.AGEING)
 _COPIERS = 8  # for each head: enough to fill the bus, and few enough to leave the GPU free
 
 
-@triton.jit(do_not_specialize=["frames", "pool_places"])
+@triton.jit(do_not_specialize=["places", "interest", "scores", "frames", "pool_places"])
 def _admit_kernel(
     places: tl.tensor, interest: tl.tensor, scores: tl.tensor, traffic: tl.tensor,
     wanted: tl.tensor, freed: tl.tensor, counts: tl.tensor, frames: tl.tensor,
@@ -48,7 +48,7 @@ def _admit_kernel(
     tl.atomic_add(traffic + 2, tl.sum(coming).to(tl.int64))
 
 
-@triton.jit(do_not_specialize=["frames", "pool_places", "most"])
+@triton.jit(do_not_specialize=["places", "wanted", "freed", "frames", "pool_places", "most"])
 def _fetch_kernel(
     home: tl.tensor, pool: tl.tensor, places: tl.tensor, wanted: tl.tensor, freed: tl.tensor,
     counts: tl.tensor, frames: tl.tensor, pool_places: tl.tensor, most: tl.tensor,

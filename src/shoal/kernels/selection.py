@@ -114,7 +114,9 @@ def highest(keys: tl.tensor, count: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     return (keys > least) | (keys == least) & (tl.cumsum((keys == least).to(tl.int32)) <= room), least
 
 
-@triton.jit(do_not_specialize=["table", "width", "frames", "tail", "dense", "count", "paging"])
+@triton.jit(
+    do_not_specialize=["table", "interest", "width", "frames", "tail", "dense", "count", "paging"]
+)
 def _pick_kernel(
     scores: tl.tensor, hot_masses: tl.tensor, positions: tl.tensor, slots: tl.tensor,
     table: tl.tensor, interest: tl.tensor, picks: tl.tensor, width: tl.tensor, frames: tl.tensor,

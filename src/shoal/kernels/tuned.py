@@ -3,12 +3,16 @@
 import torch
 
 from shoal.kernels.accept import accept, open_blocks
-from shoal.kernels.attention import attend
+from shoal.kernels.attention import attend, attend_onward
+from shoal.kernels.codes import expand, seal
 from shoal.kernels.matmul import embed, expert_matmul, expert_swiglu, matmul, swiglu
 from shoal.kernels.norm import add_norm, join, norm
+from shoal.kernels.paged_attention import attend_paged
+from shoal.kernels.residency import admit, fetch
 from shoal.kernels.rope import rope, turns
 from shoal.kernels.routing import route
 from shoal.kernels.sampling import sample
+from shoal.kernels.slabs import attend_slab
 from shoal.kernels.twins import Twins
 
 
@@ -29,6 +33,13 @@ class Tuned(Twins):
     turns = staticmethod(turns)
     rope = staticmethod(rope)
     attend = staticmethod(attend)
+    attend_onward = staticmethod(attend_onward)
+    attend_paged = staticmethod(attend_paged)
+    attend_slab = staticmethod(attend_slab)
+    seal = staticmethod(seal)
+    expand = staticmethod(expand)
+    admit = staticmethod(admit)
+    fetch = staticmethod(fetch)
     sample = staticmethod(sample)
     accept = staticmethod(accept)
     open_blocks = staticmethod(open_blocks)

@@ -5,11 +5,15 @@ import torch
 from shoal.kernels import (
     accept_twin,
     attention_twin,
+    codes_twin,
     matmul_twin,
     norm_twin,
+    paged_attention_twin,
+    residency_twin,
     rope_twin,
     routing_twin,
     sampling_twin,
+    slabs_twin,
 )
 
 
@@ -30,6 +34,13 @@ class Twins:
     turns = staticmethod(rope_twin.turns)
     rope = staticmethod(rope_twin.rope)
     attend = staticmethod(attention_twin.attend)
+    attend_onward = staticmethod(attention_twin.attend_onward)
+    attend_paged = staticmethod(paged_attention_twin.attend_paged)
+    attend_slab = staticmethod(slabs_twin.attend_slab)
+    seal = staticmethod(codes_twin.seal)
+    expand = staticmethod(codes_twin.expand)
+    admit = staticmethod(residency_twin.admit)
+    fetch = staticmethod(residency_twin.fetch)
     sample = staticmethod(sampling_twin.sample)
     accept = staticmethod(accept_twin.accept)
     open_blocks = staticmethod(accept_twin.open_blocks)

@@ -1,0 +1,166 @@
+"""A round's attention in a full layer: over hot pages, and the cold ones that each row reaches.
+
+As in `attention.py`, a row's pages fall into splits by a rule that ignores the other rows.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from shoal.kernels import attention, selection
+from shoal.kernels.batch import Batch, Operand, PagedKV, Queries
+from shoal.kernels.codes import SCALE_BYTES, as_bf16, load_levels, record_at, scales_of, sizes_of
+from shoal.kernels.cold import ColdKV, Kinds, Reach
+from shoal.kernels.launch import launch
+from shoal.kernels.matrix import cdiv
+from shoal.kernels.primitives import COMPILED, PAGE_TOKENS, dot_bf16
+from shoal.kernels.selection import key_products, load_queries
+
+_SPLITS = 32
+
+
+@triton.jit
+def _load_halves(
+    at: tl.tensor, live: tl.tensor, DIM: tl.constexpr, HALF: tl.constexpr
+) -> tl.tensor:
+    d = tl.arange(0, HALF)[None, :]
+    low = tl.load(at[:, None] + d, live & (d < DIM), 0.0)
+    return low, tl.load(at[:, None] + HALF + d, live & (HALF + d < DIM), 0.0)
+
+
+@triton.jit
+def _as_floats(levels: tl.tensor) -> tl.tensor:
+    return levels.to(tl.bfloat16 if COMPILED else tl.float32)
+
+
+@triton.jit(
+    do_not_specialize=[
+        "table", "places", "interest", "width", "frames", "pool_places", "tail", "dense", "count",
+        "tiles",
+    ]
+)  # fmt: skip
+def _cold_kernel(
+    queries: tl.tensor, levels: tl.tensor, scales: tl.tensor, spans: tl.tensor,
+    positions: tl.tensor, picks: tl.tensor, table: tl.tensor, keys: tl.tensor, home: tl.tensor,
+    pool: tl.tensor, places: tl.tensor, interest: tl.tensor, out: tl.tensor, masses: tl.tensor,
+    width: tl.tensor, frames: tl.tensor, pool_places: tl.tensor, tail: tl.tensor, dense: tl.tensor,
+    count: tl.tensor, tiles: tl.tensor, SCALE: tl.constexpr, HEADS: tl.constexpr,
+    GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, BITS: tl.constexpr,
+    ENTRY: tl.constexpr, RECORD: tl.constexpr, SPLITS: tl.constexpr, BLOCK_M: tl.constexpr,
+) -> None:  # fmt: skip
+    """One split for one KV head: of a row's `count` picks, or else of a tile of a span's queries.
+
+    In a tile, a row past `dense` pages reads the latest `count`, or is left alone if that is 0.
+    """
+    HALF: tl.constexpr = WIDTH // 2
+    split, kv_head, m = tl.program_id(1), tl.program_id(2), tl.arange(0, BLOCK_M)
+    if picks is not None:
+        row = tl.program_id(0)
+        if tl.load(positions + row) // PAGE_TOKENS < dense:
+            return
+        live, index = m < GROUP, row * HEADS + kv_head * GROUP + m
+        listed, first, end = picks + (row * (HEADS // GROUP) + kv_head) * count, split, count
+    else:
+        span = spans + 4 * (tl.program_id(0) // tiles)
+        first_row, rows = tl.load(span), tl.load(span + 1)
+        start, slot = tl.load(span + 2), tl.load(span + 3)
+        m += tl.program_id(0) % tiles * BLOCK_M
+        own = (start + m // GROUP) // PAGE_TOKENS
+        live = (m < rows * GROUP) & ((own < dense) | (count > 0))
+        index = (first_row + m // GROUP) * HEADS + kv_head * GROUP + m % GROUP
+        oldest, newest = tl.where(own < dense, 1, own - tail - count + 1), own - tail
+        first = tl.min(tl.where(live, oldest, width))
+        first += (split + SPLITS - first % SPLITS) % SPLITS
+        listed, end = table + slot * width, tl.max(tl.where(live, newest + 1, 0))
+    if first >= end:
+        tl.store(masses + index * SPLITS + split, -float("inf"), live)
+        return
+
+    places += kv_head * frames
+    next_frame = tl.load(listed + first)
+    next_place = tl.load(places + next_frame)
+    t, d = tl.arange(0, PAGE_TOKENS), tl.arange(0, WIDTH)[None, :]
+    if BITS == 16:
+        q_low, q_high = _load_halves(queries + index * DIM, live[:, None], DIM, HALF)
+    else:
+        q = tl.load(queries + index[:, None] * DIM + d, live[:, None] & (d < DIM), 0.0)
+        q_low, q_high = load_queries(levels, index, live, WIDTH)
+        gain = tl.load(scales + index, live, 0.0)[:, None]
+    peak, total = tl.full((BLOCK_M,), -1e30, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
+    low, high = tl.zeros((BLOCK_M, HALF), tl.float32), tl.zeros((BLOCK_M, HALF), tl.float32)
+    for i in range(first, end, SPLITS):
+        frame = next_frame
+        record = record_at(home, pool, kv_head, frame, next_place, frames, pool_places, RECORD)
+        next_frame = tl.load(listed + tl.minimum(i + SPLITS, end - 1))
+        next_place = tl.load(places + next_frame)
+        if BITS == 16:
+            k_low, k_high = _load_halves(as_bf16(record) + t * DIM, True, DIM, HALF)
+            v_low, v_high = _load_halves(as_bf16(record) + (PAGE_TOKENS + t) * DIM, True, DIM, HALF)
+            scores = tl.zeros((BLOCK_M, PAGE_TOKENS), tl.float32)
+            scores = dot_bf16(q_low, k_low.permute(1, 0), scores)
+            scores = dot_bf16(q_high, k_high.permute(1, 0), scores) * SCALE
+        else:
+            block = keys + (kv_head * frames + frame).to(tl.int64) * ENTRY if BITS == 4 else record
+            mean = tl.load(scales_of(block, BITS, WIDTH) + PAGE_TOKENS + d).to(tl.float32)
+            offset = tl.sum(q.to(tl.float32) * mean, 1)[:, None]
+            scores = (key_products(q_low, q_high, block, BITS) * gain + offset) * SCALE
+            record += RECORD - PAGE_TOKENS * WIDTH * BITS // 8 - SCALE_BYTES
+            v_low, v_high = load_levels(record, BITS, WIDTH)
+            v_low, v_high = _as_floats(v_low), _as_floats(v_high)
+        if picks is None:
+            scores = tl.where(((oldest <= i) & (i <= newest))[:, None], scores, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        p, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        peak, total = new_peak, total * decay + tl.sum(p, 1)
+        if BITS != 16:
+            p *= tl.load(scales_of(record, BITS, WIDTH) + t).to(tl.float32)[None, :]
+        low = dot_bf16(p.to(tl.bfloat16), v_low, low * decay[:, None])
+        high = dot_bf16(p.to(tl.bfloat16), v_high, high * decay[:, None])
+
+    weight, index = 1 / tl.maximum(total, 1e-30), index * SPLITS + split
+    to = out + index[:, None] * WIDTH + tl.arange(0, HALF)
+    tl.store(to, low * weight[:, None], live[:, None])
+    tl.store(to + HALF, high * weight[:, None], live[:, None])
+    tl.store(masses + index, tl.where(total > 0, peak - tl.log2(weight), -float("inf")), live)
+    if picks is None:
+        for stretch in range(first, tl.where(pool_places < frames, end, 0), 32 * SPLITS):
+            number = stretch + tl.arange(0, 32) * SPLITS
+            read = tl.load(listed + number, number < end, 0)
+            tl.store(interest + kv_head * frames + read, 1.0, number < end)
+
+
+def _shape(cold: ColdKV, queries: int) -> tuple[int, int, int]:
+    """Queries in a tile, warps, and pipeline stages. The first must not change a row's bits."""
+    if cold.coding.bits == 16:
+        return 32 if queries > 16 and cold.coding.width >= 128 else 16, 4, 2
+    return 16, 1, 2
+
+
+def attend_paged(
+    queries: Queries, hot: PagedKV, cold: ColdKV, reach: Reach, kinds: Kinds, batch: Batch
+) -> Operand:
+    """As `attention.attend`. Marks the cold pages' interest, if the pool is paging."""
+    (rows, heads, dim), bits = queries.heads.shape, cold.coding.bits
+    (kv_heads, frames), group = cold.places.shape, heads // len(cold.places)
+    near = attention.attend_hot(queries, hot, reach.tail, batch)
+    far = attention.empty_partial(queries, _SPLITS, cold.coding.width)
+    coded = selection.code_queries(queries.heads, cold) if bits < 16 or kinds.selecting else None
+    lists: list[Tensor | None] = [None] if kinds.sweeping else []
+    if coded and kinds.selecting:
+        lists.append(selection.pick(queries.heads, coded, near.masses, cold, reach, batch))
+    for picks in lists:
+        block_m, warps, stages = _shape(cold, group * (batch.span_rows if picks is None else 1))
+        block_m = max(block_m, triton.next_power_of_2(group))
+        tiles = cdiv(batch.span_rows * group, block_m)
+        launch(
+            _cold_kernel, (tiles * len(batch.spans) if picks is None else rows, _SPLITS, kv_heads),
+            queries.heads, *(coded if coded and bits < 16 else (None, None)), batch.spans,
+            batch.positions, picks, cold.table, cold.index, cold.home, cold.pool, cold.places,
+            cold.interest, *far, cold.table.shape[1], frames, cold.pool.shape[1], reach.tail,
+            reach.dense, reach.picks if reach.recent or picks is not None else 0, tiles,
+            SCALE=math.log2(math.e) / dim**0.5, HEADS=heads, GROUP=group, **sizes_of(cold),
+            SPLITS=_SPLITS, BLOCK_M=block_m, num_warps=warps, num_stages=stages,
+        )  # fmt: skip
+    return attention.merge(queries, near, far, bits < 16, batch)
