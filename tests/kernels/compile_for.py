@@ -22,7 +22,7 @@ from shoal.engine.runner import Runner
 from shoal.engine.warmup import launches
 from shoal.kernels.launch import compile_ahead
 from shoal.kernels.tuned import Tuned
-from shoal.kv.cache import Capacity
+from shoal.kv.capacity import Capacity
 from shoal.models.dflash import DFlash
 from shoal.models.target import Target
 from shoal.models.weights import Weights

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from shoal.checkpoint.spec import LayerSpec, ModelSpec, Rope
-from shoal.kv.cache import Capacity, KVCache
+from shoal.kv.cache import KVCache
+from shoal.kv.capacity import Capacity
 
 PAGE, SPAN, CONTEXT, SLOTS, CHUNK = 64, 64, 1536, 2, 320
 REJECTED = -1.0

@@ -7,7 +7,7 @@ import numpy as np
 from shoal.engine.engine import Engine
 from shoal.engine.request import TokenLogprobs
 from shoal.engine.rounds import Outcome, RoundShape
-from shoal.kv.cache import Capacity
+from shoal.kv.capacity import Capacity
 from shoal.speculation.proposer import Block
 from shoal.speculation.speculator import Speculator
 
@@ -32,10 +32,17 @@ class Arrays:
         self.host_blocks, self.sliding, self.pages_loaded = host_blocks, sliding, 0
         self.pool, self.host = (np.full((n, PAGE), STALE) for n in (frames, host_blocks))
         self.table = np.zeros((slots, context // PAGE), int)
+        self.hot = np.full((slots, context // PAGE, PAGE), STALE)  # pages not sealed yet
         self.rings = np.full((2, slots, RING), STALE)  # the target's, then the drafter's
 
     def point(self, slot, first, frames):
         self.table[slot, first : first + len(frames)] = frames
+
+    def seal(self, slot, first, count):
+        self.pool[self.table[slot, first : first + count]] = self.hot[slot, first : first + count]
+
+    def reopen(self, slot, pages):
+        self.hot[slot] = STALE
 
     def save_pages(self, frames, blocks):
         self.host[blocks], self.pool[frames] = self.pool[frames], STALE
@@ -71,10 +78,12 @@ class StandIn:
         self.drafting = {}  # by slot, as its prefill said
         self.sampler = SimpleNamespace(assign=lambda slot, *_: self.drafting.pop(slot, None))
 
-    def prefill(self, span, encodes):
+    def prefill(self, span, encodes, bounded):
         self.prefilled.append((span.start, span.start + len(span.tokens)))
         self.drafting[span.slot] = encodes
         self._run(span, encodes, checks_drafter=encodes)
+        first = span.start // PAGE
+        self.storage.seal(span.slot, first, (span.start + len(span.tokens)) // PAGE - first)
 
     def shape(self, rows, sequences, drafts, alternatives):
         return RoundShape(rows, sequences, encodes=drafts is not None)
@@ -94,11 +103,12 @@ class StandIn:
         (slot, start, tokens), storage = span, self.storage
         positions = np.arange(start + len(tokens))
         where = storage.table[slot, positions // PAGE] * PAGE + positions % PAGE
-        past = storage.pool.ravel()[where[:start]]
+        sealed, hot = start // PAGE * PAGE, storage.hot[slot].ravel()
+        past = np.concatenate([storage.pool.ravel()[where[:sealed]], hot[sealed:start]])
         for ring in storage.kept_rings(checks_drafter):
             assert np.array_equal(storage.rings[ring, slot, _window(start)], past[-WINDOW:])
         keys = np.cumsum(tokens) + (past[-1] if start else 0)
-        storage.pool.ravel()[where[start:]] = keys
+        hot[positions[start:]] = keys
         storage.rings[: 1 + encodes, slot, positions[start:] % RING] = keys
         return ((past.sum() + np.cumsum(keys)) % VOCAB).tolist()
 

@@ -7,7 +7,8 @@ import torch
 
 from shoal.checkpoint.spec import LayerSpec, ModelSpec, Rope
 from shoal.kv import host
-from shoal.kv.cache import Capacity, KVCache
+from shoal.kv.cache import KVCache
+from shoal.kv.capacity import Capacity
 from shoal.kv.host import HostStore, Selection
 from shoal.kv.storage import TensorStorage
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import platform
 import shutil
 import sysconfig
 import warnings
@@ -42,7 +43,19 @@ def free_bytes(device: torch.device) -> int:
     for line in meminfo.read_text().splitlines() if meminfo.exists() else ():
         if line.startswith("MemAvailable:"):
             return min(1024 * int(line.split()[1]), _container_limit())
+    return total_bytes(device)
+
+
+def total_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[1]
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def pinnable_bytes() -> int | None:
+    """Linux pins what is free. Windows, under WSL2, pins at most half of the RAM."""
+    wsl = "microsoft" in platform.release().lower()
+    return total_bytes(torch.device("cpu")) // 2 if wsl else None
 
 
 def cap_tensors(device: torch.device, most_bytes: int | None) -> None:

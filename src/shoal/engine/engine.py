@@ -13,11 +13,13 @@ from shoal.engine.device import ran_out_of_memory
 from shoal.engine.params import SamplingParams
 from shoal.engine.plan import MemoryPlan
 from shoal.engine.request import FinishReason, Request, TokenLogprobs, Update
-from shoal.engine.rounds import Outcome, Span
+from shoal.engine.rounds import Outcome, Span, kinds_of
 from shoal.engine.runner import Runner
 from shoal.engine.scheduler import Limits, Scheduler, Sequence
 from shoal.errors import PromptTooLongError, ShoalError
 from shoal.kernels.batch import MAX_ROUND_ROWS, MAX_SPAN_ROWS, PAGE_TOKENS
+from shoal.kv.capacity import EXACT_TOKENS
+from shoal.kv.cold import Traffic
 from shoal.speculation.proposer import NoDrafts
 from shoal.speculation.speculator import RoundCost, Speculator
 
@@ -29,7 +31,7 @@ class Engine:
         self, runner: Runner, speculator: Speculator, text: TextConfig, plan: MemoryPlan,
         summary: str,
     ) -> None:  # fmt: skip
-        slots, self.context, self.pages_total, chunk, _ = runner.capacity
+        slots, self.context, self.pages_total, chunk, *_ = runner.capacity
         self.runner, self.summary, self.vocab = runner, summary, runner.target.spec.vocab
         self._speculator, self._text, self._plan = speculator, text, plan
         limits = Limits(slots, self.pages_total, PAGE_TOKENS, chunk, MAX_SPAN_ROWS, MAX_ROUND_ROWS)
@@ -54,6 +56,10 @@ class Engine:
     def traffic(self) -> tuple[int, int, int]:
         """Reads, misses and fetches of pages so far. A pool that holds everything counts none."""
         return 0, 0, 0
+
+    def traffic(self) -> Traffic:
+        """Since start-up."""
+        return self.runner.cache.full.cold.traffic()
 
     def check(self, request: Request) -> None:
         """Refuse a request that cannot be served."""
@@ -147,7 +153,8 @@ class Engine:
         start, tokens = sequence.cached, sequence.tokens
         try:
             span = Span(sequence.slot, start, tokens[start:end])
-            states = self.runner.prefill(span, sequence.proposer.uses_drafter)
+            fast = self.runner.capacity.policy.fast_prefill and end + EXACT_TOKENS <= len(tokens)
+            states = self.runner.prefill(span, sequence.proposer.uses_drafter, fast)
             if sequence.scores is not None:
                 sequence.scores += self.runner.logprobs(states, tokens[start + 1 : end + 1])
         except (RuntimeError, MemoryError) as error:
@@ -175,7 +182,8 @@ class Engine:
             (s.proposer.wanted for s in sequences if s.proposer.uses_drafter), default=None
         )
         alternatives = any(sequence.params.logprobs for sequence in sequences)
-        shape = self.runner.shape(rows, len(spans), drafts, alternatives)
+        kinds = kinds_of(spans, self.runner.capacity.policy.reach)
+        shape = self.runner.shape(rows, len(spans), drafts, alternatives)._replace(kinds=kinds)
         try:
             self.runner.start_round(spans, shape)
         except (RuntimeError, MemoryError) as error:  # a shape's first round may allocate
@@ -223,8 +231,7 @@ class Engine:
             new, finish = new[:stop], "stop"
         elif len(sequence.tokens) + len(new) >= sequence.limit:
             finish = "length"
-        sequence.tokens += new
-        sequence.cached += len(new)
+        self._scheduler.decoded(sequence, new)
 
         stats = request.stats
         stats.first_token_s = stats.first_token_s if stats.rounds else now - sequence.started_at

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from shoal.engine.workspace import Workspace
+
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
@@ -43,12 +45,12 @@ class Graphs(Direct[Shape]):
     """Captures the function once for each shape. A run is one launch and one synchronisation."""
 
     def __init__(
-        self, function: Callable[[Shape, Tensor], Tensor], device: torch.device, most_outputs: int
-    ) -> None:
+        self, function: Callable[[Shape, Tensor], Tensor], device: torch.device, most_outputs: int,
+        workspace: Workspace,
+    ) -> None:  # fmt: skip
         super().__init__(function, device)
         self._graphs: dict[Shape, _Captured] = {}
-        self._pool = torch.cuda.graph_pool_handle()
-        self._stream, self._done = torch.cuda.Stream(), torch.cuda.Event()
+        self._workspace, self._done = workspace, torch.cuda.Event()
         self._results = torch.empty(most_outputs, dtype=torch.int32, pin_memory=True)
 
     def start(self, shape: Shape, inputs: Sequence[int]) -> None:
@@ -66,8 +68,8 @@ class Graphs(Direct[Shape]):
     def _capture(self, shape: Shape, size: int) -> _Captured:
         graph = torch.cuda.CUDAGraph()
         inputs = torch.empty(size, dtype=torch.int32, pin_memory=True)
-        with torch.cuda.stream(self._stream):
-            graph.capture_begin(self._pool, capture_error_mode="relaxed")
+        with torch.cuda.stream(self._workspace.stream):
+            graph.capture_begin(self._workspace.pool.id, capture_error_mode="relaxed")
             try:
                 on_device = self._function(shape, inputs.to(self._device, non_blocking=True))
                 outputs = self._results[: len(on_device)].copy_(on_device, non_blocking=True)

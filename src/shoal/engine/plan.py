@@ -3,83 +3,112 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-import torch
-
 from shoal.checkpoint.contents import Checkpoint, DraftCheckpoint
-from shoal.checkpoint.spec import ModelSpec
 from shoal.checkpoint.tensors import Encoding
 from shoal.engine.settings import Settings
+from shoal.engine.sizes import Sizes
 from shoal.errors import ShoalError
-from shoal.kernels.batch import MAX_ROUND_ROWS, PAGE_TOKENS
+from shoal.kernels.batch import PAGE_TOKENS
 from shoal.kernels.matrix import cdiv
-from shoal.kernels.twins import Twins
-from shoal.kv.cache import Capacity, KVCache
-from shoal.kv.host import STAGING_BYTES
-from shoal.models.dflash import DFlash
-from shoal.models.target import Target
-from shoal.models.weights import Weights
+from shoal.kv.capacity import Capacity, Policy
 
-CUDA_CONTEXT_BYTES = 640 * 2**20  # taken before free memory can be asked for
-GRAPH_BYTES = 192 * 2**20  # loaded kernels and instantiated graphs
 _GPU_CHUNK_TOKENS, _CPU_CHUNK_TOKENS = 4096, 512
-_AMPLE_CONTEXT, _LEAST_CONTEXT = 32768, 1024
-_META = torch.device("meta")
+_LEAST_CONTEXT, _LEAST_POOL_PAGES = 1024, 128
+_DRAFTER_SHARE = 1 / 32  # of the weights: what the choice of bits leaves for any drafter
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
     capacity: Capacity
     shrink_drafter_to: Encoding | None
-    parts: Mapping[str, int]  # bytes
+    parts: Mapping[str, int]  # bytes on the device
+    paged_bytes: int = 0  # on the host, and pinned
 
     @property
     def nbytes(self) -> int:
         return sum(self.parts.values())
 
+    @property
+    def approximations(self) -> list[str]:
+        """Everything by which the answer may differ from that of exact attention."""
+        policy, named = self.capacity.policy, []
+        if policy.bits < 16:
+            named.append(f"{policy.bits}-bit KV")
+        if policy.attend and self.capacity.context > policy.reach.dense * PAGE_TOKENS:
+            dense, budget, recent = policy.attend
+            named.append(f"the {'latest' if recent else 'best'} {budget:,} tokens past {dense:,}")
+        return [*named, "fast prefill"] if policy.fast_prefill else named
+
 
 def plan_memory(
     checkpoint: Checkpoint, drafter: DraftCheckpoint | None, settings: Settings, *,
-    gpu: bool, budget: int,
+    gpu: bool, budget: int, card: int | None = None,
 ) -> MemoryPlan:  # fmt: skip
-    """The longest context up to the one wanted, then the largest pool, within `budget` bytes."""
+    """The longest context up to the one wanted, then the largest pool, within `budget` bytes.
+
+    `card` is what the budget would be with nothing else running.
+    """
     spec, asked = checkpoint.spec, settings.context_tokens
     if asked and asked > spec.max_context:
         raise ShoalError(
             f"--context is {asked:,} tokens, but {checkpoint.name} was made for at most "
             f"{spec.max_context:,}. Ask for that or fewer."
         )
-    wanted = asked or spec.max_context
+    wanted, sizes = asked or spec.max_context, Sizes(checkpoint, drafter, gpu)
+    bits = settings.fixed_kv_bits or (_bits(checkpoint, wanted, card or budget) if gpu else 16)
+    policy = Policy(bits, settings.attended, settings.prefill == "fast")
+    policy = policy._replace(look_ahead=settings.residency == "draft")
+    fixed = settings.pool_tokens and settings.pool_tokens // PAGE_TOKENS
+
+    def capacity(context: int, pages: int | None) -> Capacity:
+        whole = cdiv(context, PAGE_TOKENS)
+        pages, chunk = pages or whole, _GPU_CHUNK_TOKENS if gpu else _CPU_CHUNK_TOKENS
+        paging = policy._replace(resident_pages=pages if pages < whole else None)
+        slots = settings.max_concurrent
+        frames = min(max(pages, whole), slots * whole)
+        return Capacity(slots, context, frames, min(chunk, context), 0, paging)
+
+    def needs(context: int, pages: int | None) -> int:
+        return sum(sizes.parts(capacity(context, pages), encoding).values())
+
     # A quantised drafter is accepted a little less often, so it gives way only as far as needed.
-    choices = [(None, wanted), (Encoding.Q8_0, _AMPLE_CONTEXT), (Encoding.Q4_0, _LEAST_CONTEXT)]
-    for encoding, enough in choices if gpu and drafter else [(None, _LEAST_CONTEXT)]:
-        sizes = _Sizes(checkpoint, drafter, encoding, settings.max_concurrent, gpu)
-        context = bisect_right(range(1, wanted + 1), budget, key=sizes.least_bytes)
-        if context >= (asked or min(enough, wanted)):
-            least = cdiv(context, PAGE_TOKENS)
-            pools = range(least, least * settings.max_concurrent + 1)
-            fit = bisect_right(pools, budget, key=lambda n: sizes.plan(context, n).nbytes)
-            return sizes.plan(context, pools[fit - 1])
+    for encoding in [None, Encoding.Q8_0, Encoding.Q4_0] if gpu and drafter else [None]:  # noqa: B007
+        if needs(wanted, fixed) <= budget:
+            break
 
-    tokens = asked or min(_LEAST_CONTEXT, wanted)
-    remedies = ["Free some memory", *(["raise --vram"] if gpu and settings.vram else [])]
-    if settings.max_concurrent > 1:
-        remedies.append("lower --max-concurrent")
-    if drafter:
-        remedies.append("use --draft none")
-    last = f"use --context {context}" if context >= _LEAST_CONTEXT else "choose a smaller model"
-    raise ShoalError(
-        f"{checkpoint.name} with a context of {tokens:,} tokens needs "
-        f"{sizes.least_bytes(tokens) / 2**30:.2f} GiB of {'GPU ' if gpu else ''}memory, and "
-        f"{budget / 2**30:.2f} GiB is available. {', '.join(remedies)}, or {last}."
-    )
+    def least_bytes(context: int) -> int:
+        whole = needs(context, fixed)
+        return min(whole, needs(context, _LEAST_POOL_PAGES)) if gpu and not fixed else whole
+
+    context = _most(wanted, budget, least_bytes)
+    if context < (asked or min(_LEAST_CONTEXT, wanted)):
+        tokens = asked or min(_LEAST_CONTEXT, wanted)
+        raise ShoalError(
+            f"{checkpoint.name} with a context of {tokens:,} tokens needs "
+            f"{least_bytes(tokens) / 2**30:.2f} GiB of {'GPU ' if gpu else ''}memory, and "
+            f"{budget / 2**30:.2f} GiB is available. "
+            + _remedies(settings, gpu, bool(drafter), bits, context)
+        )
+    most = settings.max_concurrent * cdiv(context, PAGE_TOKENS)
+    chosen = capacity(context, fixed or _most(most, budget, lambda pages: needs(context, pages)))
+    return MemoryPlan(chosen, encoding, sizes.parts(chosen, encoding), sizes.paged_bytes(chosen))
 
 
-def with_host_cache(plan: MemoryPlan, settings: Settings, free_ram: int) -> MemoryPlan:
-    """The plan with its cap on the host store, given the RAM that the rest of it leaves."""
-    asked = settings.cache_ram_bytes
+def with_host_cache(
+    plan: MemoryPlan, settings: Settings, free_ram: int, pinnable: int | None = None
+) -> MemoryPlan:
+    """The plan with its cap on the host store, given the RAM that its device parts leave."""
+    if plan.paged_bytes > (room := min(free_ram, pinnable or free_ram)):
+        context = plan.capacity.context * room // plan.paged_bytes // PAGE_TOKENS * PAGE_TOKENS
+        raise ShoalError(
+            f"The KV pages that the GPU has no room for need {plan.paged_bytes / 2**30:.2f} GiB "
+            f"of pinned RAM, and {room / 2**30:.2f} GiB is available. Free some RAM, lower "
+            f"--kv-bits, or use --context {context}."
+        )
+    asked, free_ram = settings.cache_ram_bytes, free_ram - plan.paged_bytes
     if asked and asked > free_ram:
         raise ShoalError(
             f"--cache-ram is {asked / 2**30:.2f} GiB, and {free_ram / 2**30:.2f} GiB of RAM is "
@@ -89,51 +118,35 @@ def with_host_cache(plan: MemoryPlan, settings: Settings, free_ram: int) -> Memo
     return replace(plan, capacity=plan.capacity._replace(host_bytes=host_bytes))
 
 
-class _Sizes:
-    """Measures by building the model and its caches on the meta device, so it cannot drift."""
-
-    def __init__(
-        self, checkpoint: Checkpoint, drafter: DraftCheckpoint | None, shrink_to: Encoding | None,
-        slots: int, gpu: bool,
-    ) -> None:  # fmt: skip
-        self._spec, self._drafter = checkpoint.spec, drafter
-        self._shrink_to, self._slots, self._gpu = shrink_to, slots, gpu
-        weights = Weights(checkpoint.tensors, _META, widen=not gpu)
-        target = Target(Twins(), weights, checkpoint.spec)
-        self._fixed = {"weights": weights.nbytes}
-        if drafter:
-            weights = Weights(drafter.tensors, _META, widen=not gpu, shrink_to=shrink_to)
-            DFlash(target, weights, drafter.spec)
-            self._fixed["drafter"] = weights.nbytes
-        if gpu:
-            self._fixed["runtime"] = CUDA_CONTEXT_BYTES + GRAPH_BYTES
-            self._fixed["staging"] = STAGING_BYTES
-
-    def least_bytes(self, context: int) -> int:
-        return self.plan(context, cdiv(context, PAGE_TOKENS)).nbytes
-
-    def plan(self, context: int, pool_pages: int) -> MemoryPlan:
-        chunk = min(_GPU_CHUNK_TOKENS if self._gpu else _CPU_CHUNK_TOKENS, context)
-        capacity = Capacity(self._slots, context, pool_pages, chunk)
-        specs = [self._spec, *([self._drafter.spec.body] if self._drafter else [])]
-        kv_type = torch.bfloat16 if self._gpu else torch.float32
-        caches = [KVCache(spec, capacity, kv_type, _META) for spec in specs]
-        taps = len(self._drafter.spec.taps) if self._drafter else 0
-        row = _row_bytes(self._spec) + 4 * taps * self._spec.width
-        logits = 3 * 4 * self._spec.vocab  # and the sampler's two scores for each token
-        parts = {
-            "KV pool": caches[0].pool_bytes,
-            "rings": sum(cache.ring_bytes for cache in caches),
-            "workspace": chunk * row + MAX_ROUND_ROWS * 2 * (row + logits) + self._slots * logits,
-        }
-        return MemoryPlan(capacity, self._shrink_to, self._fixed | parts)
+def _most(limit: int, budget: int, needs: Callable[[int], int]) -> int:
+    if needs(limit) <= budget:
+        return limit
+    return bisect_right(range(1, limit + 1), budget, key=needs)
 
 
-def _row_bytes(spec: ModelSpec) -> int:
-    """A bound on one row's activations: one of each tensor, as the allocator keeps freed blocks."""
-    attention = max(2 * spec.kv_heads + 3 * layer.heads for layer in spec.layers) * spec.head_dim
-    mlp = max(
-        (layer.experts.chosen + 1 if layer.experts else 1) * (layer.mlp_width + spec.width)
-        for layer in spec.layers
-    )
-    return 4 * (attention + mlp + 5 * spec.width)
+def _bits(checkpoint: Checkpoint, context: int, card: int) -> int:
+    """The most at which the context stays on the card.
+
+    They change the answer, so they must not depend on the drafter, the slots or other programs.
+    """
+    sizes, usual = Sizes(checkpoint, None, gpu=True), Settings()
+    pages, chunk = cdiv(context, PAGE_TOKENS), min(_GPU_CHUNK_TOKENS, context)
+    for bits in (16, 8):
+        policy = Policy(bits, usual.attended)
+        parts = sizes.parts(Capacity(usual.max_concurrent, context, pages, chunk, 0, policy), None)
+        if sum(parts.values()) + _DRAFTER_SHARE * parts["weights"] <= card:
+            return bits
+    return 4
+
+
+def _remedies(settings: Settings, gpu: bool, drafter: bool, bits: int, fits: int) -> str:
+    remedies = {
+        "Free some memory": True,
+        "raise --vram": gpu and settings.vram,
+        "lower --kv-pool": gpu and settings.pool_tokens,
+        "lower --kv-bits": bits > 4,
+        "lower --max-concurrent": settings.max_concurrent > 1,
+        "use --draft none": drafter,
+    }
+    last = f"use --context {fits}" if fits >= _LEAST_CONTEXT else "choose a smaller model"
+    return f"{', '.join(remedy for remedy, helps in remedies.items() if helps)}, or {last}."

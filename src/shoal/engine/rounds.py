@@ -12,6 +12,7 @@ from torch import Tensor
 from shoal.engine.params import MAX_LOGPROBS
 from shoal.engine.request import TokenLogprobs
 from shoal.kernels.batch import MAX_ROUND_ROWS, MAX_SPAN_ROWS, Batch
+from shoal.kernels.cold import Kinds, Reach
 from shoal.kernels.sampler_state import Choices
 from shoal.speculation.proposer import Block
 
@@ -37,6 +38,7 @@ class RoundShape(NamedTuple):
     encodes: bool = False  # whether accepted rows enter the drafter's context
     block: int = 0  # rows of each sequence in the draft pass; 0 for none
     alternatives: int = 0  # likeliest tokens to report for each row
+    kinds: Kinds = Kinds()
 
     def batch(self, words: Tensor) -> Batch:
         return Batch.over(words, self.rows, min(self.rows, MAX_SPAN_ROWS))
@@ -48,6 +50,11 @@ class Outcome(NamedTuple):
     tokens: list[int]  # the accepted drafts, then the target's own token
     logprobs: list[TokenLogprobs]
     block: Block
+
+
+def kinds_of(spans: Sequence[Span], reach: Reach) -> Kinds:
+    sweeping = not all(reach.selects(span.start) for span in spans)
+    return Kinds(sweeping, any(reach.selects(s.start + len(s.tokens) - 1) for s in spans))
 
 
 def describe(spans: Sequence[Span], rows: int, sequences: int) -> list[int]:

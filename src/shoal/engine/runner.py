@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -13,9 +14,13 @@ from shoal.engine.graphs import Direct, Graphs
 from shoal.engine.params import MAX_LOGPROBS
 from shoal.engine.rounds import Outcome, RoundShape, Span
 from shoal.engine.sampler import Sampler
+from shoal.engine.workspace import Workspace
 from shoal.kernels.batch import MAX_ROUND_ROWS, Batch, Operand
 from shoal.kernels.sampler_state import Choices
-from shoal.kv.cache import Capacity, KVCache
+from shoal.kv.cache import KVCache
+from shoal.kv.calibration import Calibrating
+from shoal.kv.capacity import Capacity
+from shoal.kv.full import InPrefill
 from shoal.kv.storage import TensorStorage
 from shoal.models.dflash import DFlash
 from shoal.models.target import Target
@@ -25,13 +30,14 @@ _ROW_BUCKETS = (1, 4, 8, 16, 32, 64, MAX_ROUND_ROWS)  # dead rows read no expert
 
 class Runner:
     def __init__(
-        self, target: Target, drafter: DFlash | None, capacity: Capacity, device: torch.device
-    ) -> None:
+        self, target: Target, drafter: DFlash | None, capacity: Capacity, device: torch.device,
+        workspace_bytes: int = 0,
+    ) -> None:  # fmt: skip
         self.target, self.drafter, self.ops = target, drafter, target.ops
         self.capacity, self.device = capacity, device
-        self.cache = KVCache(target.spec, capacity, self.ops.kv_type, device)
+        self.cache = KVCache(target.spec, capacity, self.ops, device)
         if drafter:
-            self.draft_cache = KVCache(drafter.spec.body, capacity, self.ops.kv_type, device)
+            self.draft_cache = KVCache(drafter.spec.body, capacity, self.ops, device)
         self.storage = TensorStorage(
             self.cache, self.draft_cache if drafter else None, capacity.host_bytes, device
         )
@@ -40,15 +46,18 @@ class Runner:
             (MAX_ROUND_ROWS,), self.sampler.greedy_slot, dtype=torch.int32, device=device
         )
         self.executor = Direct(self.round, device)
+        self._in_workspace: Callable[[], AbstractContextManager[None]] = nullcontext
         if device.type == "cuda":
-            self.executor = Graphs(self.round, device, rounds.MOST_RESULT_WORDS)
+            workspace = Workspace(workspace_bytes, device)
+            self.executor = Graphs(self.round, device, rounds.MOST_RESULT_WORDS, workspace)
+            self._in_workspace = workspace.entered
         self._in_flight: tuple[RoundShape, Sequence[Span]]
 
     def round(self, shape: RoundShape, words: Tensor) -> Tensor:
         """Verify, sample, accept, draft. Plain decoding is a round with no drafts."""
         ops, drafter, state = self.ops, self.drafter if shape.encodes else None, self.sampler.state
-        batch = shape.batch(words)
-        states, taps = self.target(batch, self.cache.layers, drafter.spec.taps if drafter else ())
+        batch, caches = shape.batch(words), self.cache.for_round(shape.kinds)
+        states, taps = self.target(batch, caches, drafter.spec.taps if drafter else ())
         logits = self.target.logits(states)
         choices = ops.sample(logits, batch, state)
         accepted = ops.accept(batch, choices.tokens, state.counts)
@@ -65,6 +74,7 @@ class Runner:
             best, ids = logits.topk(shape.alternatives)
             offset = choices.logprobs[:, None] - logits.gather(1, choices.tokens[:, None].long())
             alternatives = Choices(ids.int(), best + offset)
+        self.cache.full.cold.join()
         return rounds.pack(accepted, choices, drafts, alternatives)
 
     def shape(
@@ -93,18 +103,28 @@ class Runner:
         return rounds.unpack(self.executor.wait(), *self._in_flight)
 
     @torch.inference_mode()
-    def prefill(self, span: Span, encodes: bool) -> Operand:
-        """Cache one chunk of one sequence, and return its final states."""
+    def prefill(self, span: Span, encodes: bool, bounded: bool = False) -> Operand:
+        """Cache one chunk of one sequence. Its final states last until the next pass."""
         slot, start, tokens = span
         drafter = self.drafter if encodes else None
-        caches = self.cache.for_prefill(slot, start, start + len(tokens))
-        if drafter:  # earlier rows would leave its rings before anything read them
-            skip = max(0, len(tokens) - self.draft_cache.reach)
+        # Earlier rows would leave the drafter's rings before anything read them.
+        skip = max(0, len(tokens) - self.draft_cache.reach) if drafter else 0
+        with self._in_workspace():
+            caches = self.cache.for_prefill(slot, start, start + len(tokens), bounded)
             tail = self._batch(Span(slot, start + skip, tokens[skip:]))
-        states, taps = self.target(self._batch(span), caches, drafter.spec.taps if drafter else ())
-        if drafter:
-            drafter.encode([tap[skip:] for tap in taps], tail, self.draft_cache.layers)
+            tapped = drafter.spec.taps if drafter else ()
+            states, taps = self.target(self._batch(span), caches, tapped, skip)
+            if drafter:
+                drafter.encode(taps, tail, self.draft_cache.layers)
         return states
+
+    @torch.inference_mode()
+    def calibrate(self, tokens: Sequence[int]) -> None:
+        """Call before any request, since it changes how keys are coded."""
+        with self._in_workspace():
+            caches = self.cache.for_prefill(0, 0, len(tokens))
+            listening = [Calibrating(c) if isinstance(c, InPrefill) else c for c in caches]
+            self.target(self._batch(Span(0, 0, tokens)), listening)
 
     @torch.inference_mode()
     def logprobs(self, states: Operand, following: Sequence[int]) -> list[float]:

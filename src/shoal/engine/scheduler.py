@@ -87,6 +87,8 @@ class Scheduler:
         sequence.pages = self.prefixes.resume(match, sequence.slot, drafter)
         sequence.cached = sequence.saved = len(sequence.pages) * self.limits.page_tokens
         self._pin(sequence)
+        if sequence.pages:
+            self._storage.reopen(sequence.slot, len(sequence.pages))
         stats = sequence.request.stats
         stats.cached_tokens = stats.prefilled_tokens = sequence.cached
         stats.cache_note = match.why
@@ -125,6 +127,13 @@ class Scheduler:
         sequence.cached = end
         if sequence.decoding:
             self._save(sequence, end - min(REWRITTEN_TOKENS, self.limits.page_tokens))
+
+    def decoded(self, sequence: Sequence, tokens: list[int]) -> None:
+        first = sequence.cached // self.limits.page_tokens
+        sequence.tokens += tokens
+        sequence.cached += len(tokens)
+        if filled := sequence.cached // self.limits.page_tokens - first:
+            self._storage.seal(sequence.slot, first, filled)
 
     def next_round(self) -> list[Sequence]:
         """The sequences to decode, their drafts cut to what their limits and the round allow."""

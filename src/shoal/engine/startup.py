@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
+from itertools import cycle, islice
+from os import PathLike
+
 import torch
 
 from shoal.checkpoint import open_drafter
 from shoal.checkpoint.contents import Checkpoint, DraftCheckpoint
 from shoal.engine import warmup
-from shoal.engine.device import cap_tensors, choose_device, free_bytes, ran_out_of_memory
+from shoal.engine.device import (
+    cap_tensors,
+    choose_device,
+    free_bytes,
+    pinnable_bytes,
+    ran_out_of_memory,
+    total_bytes,
+)
 from shoal.engine.engine import Engine
-from shoal.engine.plan import CUDA_CONTEXT_BYTES, MemoryPlan, plan_memory, with_host_cache
+from shoal.engine.plan import MemoryPlan, plan_memory, with_host_cache
 from shoal.engine.runner import Runner
 from shoal.engine.settings import Settings
+from shoal.engine.sizes import CUDA_CONTEXT_BYTES
 from shoal.errors import ShoalError
+from shoal.kernels.batch import PAGE_TOKENS
 from shoal.kernels.twins import Twins
+from shoal.kv import calibration
 from shoal.models.dflash import DFlash
 from shoal.models.target import Target
 from shoal.models.weights import Weights
@@ -26,15 +39,13 @@ _DESKTOP_BYTES = 256 * 2**20  # left for whatever else draws on the card, unless
 def start_engine(checkpoint: Checkpoint, settings: Settings, progress: Progress = silent) -> Engine:
     device = choose_device(settings.device)
     gpu, budget = device.type == "cuda", _budget(device, settings.vram_bytes)
-    name = {"auto": checkpoint.drafter, "none": None, "lookup": None}.get(
-        str(settings.draft), settings.draft
-    )
-    drafter = None
-    if name and settings.fixed_drafts != 0:
-        drafter = open_drafter(name, checkpoint.spec, progress)
-    plan = plan_memory(checkpoint, drafter, settings, gpu=gpu, budget=budget)
+    name = drafter_name(checkpoint, settings)
+    drafter = open_drafter(name, checkpoint.spec, progress) if name else None
+    card = settings.vram_bytes or total_bytes(device) - _DESKTOP_BYTES
+    card = min(card, total_bytes(device))
+    plan = plan_memory(checkpoint, drafter, settings, gpu=gpu, budget=budget, card=card)
     free_ram = free_bytes(torch.device("cpu")) if gpu else budget - plan.nbytes
-    plan = with_host_cache(plan, settings, free_ram)
+    plan = with_host_cache(plan, settings, free_ram, pinnable_bytes() if gpu else None)
     if gpu:
         cap_tensors(device, settings.vram_bytes and settings.vram_bytes - plan.parts["runtime"])
     try:
@@ -48,6 +59,7 @@ def start_engine(checkpoint: Checkpoint, settings: Settings, progress: Progress 
         )
         if gpu:
             warmup.warm_up(runner, progress)
+        _calibrate(runner, checkpoint)
     except (RuntimeError, MemoryError) as error:
         if not ran_out_of_memory(error):
             raise
@@ -56,6 +68,11 @@ def start_engine(checkpoint: Checkpoint, settings: Settings, progress: Progress 
             f"{budget / 2**30:.1f} GiB was free before. Close other programs, or lower --context."
         ) from None
     return Engine(runner, speculator, checkpoint.text, plan, _summary(drafter, plan, device))
+
+
+def drafter_name(checkpoint: Checkpoint, settings: Settings) -> str | PathLike[str] | None:
+    names = {"auto": checkpoint.drafter, "none": None, "lookup": None}
+    return names.get(str(settings.draft), settings.draft) if settings.fixed_drafts != 0 else None
 
 
 def load(
@@ -72,7 +89,16 @@ def load(
     if drafter:
         extra.read("Loading the drafter", progress)
     torch.cuda.empty_cache()
-    return Runner(target, dflash, plan.capacity, device)
+    return Runner(target, dflash, plan.capacity, device, plan.parts["workspace"])
+
+
+def _calibrate(runner: Runner, checkpoint: Checkpoint) -> None:
+    cold = runner.cache.full.cold
+    if cold.layers and (cold.all.coding.bits < 16 or cold.all.index is not None):
+        ids = checkpoint.text.tokenizer.encode(calibration.TEXT, add_special_tokens=False).ids
+        known = [token for token in ids if token < checkpoint.spec.vocab] or [0]
+        count = min(calibration.TOKENS, runner.capacity.chunk_tokens)
+        runner.calibrate(list(islice(cycle(known), count)))
 
 
 def _budget(device: torch.device, vram: int | None) -> int:
@@ -97,9 +123,13 @@ def _summary(drafter: DraftCheckpoint | None, plan: MemoryPlan, device: torch.de
         drafting += f" (at most {plan.shrink_drafter_to.name}, to fit)"
     host_gib = plan.capacity.host_bytes / 2**30
     reuse = f"{host_gib:.1f} GiB of RAM for prefixes" if host_gib else "no prefix reuse"
+    attention = f"exact attention over {16 if gpu else 32}-bit KV"
+    if plan.approximations:
+        attention = f"approximate attention ({'; '.join(plan.approximations)})"
+    if resident := plan.capacity.policy.resident_pages:
+        attention += f", a pool of {resident * PAGE_TOKENS:,} tokens"
     return (
         f"{torch.cuda.get_device_name(device) if gpu else 'CPU'}, "
         f"context {plan.capacity.context:,}, {drafting}, "
-        f"exact attention over {16 if gpu else 32}-bit KV, up to {plan.nbytes / 2**30:.1f} GiB, "
-        f"{reuse}"
+        f"{attention}, up to {plan.nbytes / 2**30:.1f} GiB, {reuse}"
     )

@@ -10,6 +10,7 @@ from shoal.engine import rounds
 from shoal.engine.rounds import Span
 from shoal.engine.runner import Runner
 from shoal.kernels.batch import MAX_ROUND_ROWS, MAX_SPAN_ROWS
+from shoal.kernels.cold import Kinds
 from shoal.progress import Progress
 
 if TYPE_CHECKING:
@@ -22,13 +23,19 @@ def launches(runner: Runner) -> list[Launch]:
     """A launch of every compiled form of every kernel that this runner can call for."""
     from shoal.kernels.launch import noting
 
+    capacity = runner.capacity
+    kinds = Kinds(True, capacity.policy.reach.selects(capacity.context - 1))
     with noting() as noted, torch.inference_mode():
         for rows, sequences, drafts in ((1, 1, 1), (8, 1, _ALL), (16, 1, _ALL), (16, 16, _ALL)):
             shape = runner.shape(rows, sequences, drafts, alternatives=False)
             words = torch.tensor(rounds.describe([], rows, sequences), dtype=torch.int32)
-            runner.round(shape, words.to(runner.device))
-        tokens = [0] * min(2 * MAX_ROUND_ROWS, runner.capacity.chunk_tokens)
+            runner.round(shape._replace(kinds=kinds), words.to(runner.device))
+        chunk = capacity.chunk_tokens
+        tokens = [0] * min(2 * MAX_ROUND_ROWS, chunk)
         runner.prefill(Span(0, 0, tokens), encodes=True)
+        runner.prefill(Span(0, 1, [0]), encodes=True)
+        if capacity.context > chunk:
+            runner.prefill(Span(0, 3 * chunk, tokens), encodes=True)
     return noted
 
 
@@ -37,7 +44,9 @@ def warm_up(runner: Runner, progress: Progress) -> None:
 
     compile_ahead(launches(runner), progress)
     torch.cuda.empty_cache()
-    # The largest round goes first, so that the others fit in the memory it leaves to the graphs.
+    # Prefill goes first, since what cuBLAS keeps for good must not lie where a graph writes.
+    tokens = [i % runner.target.spec.vocab for i in range(runner.capacity.chunk_tokens)]
+    runner.prefill(Span(0, 0, tokens), encodes=True)
     shapes = [runner.shape(MAX_ROUND_ROWS, runner.capacity.slots, _ALL, alternatives=True)]
     shapes += dict.fromkeys(
         runner.shape(rows, 1, drafts, alternatives=False)
@@ -47,8 +56,4 @@ def warm_up(runner: Runner, progress: Progress) -> None:
     for done, shape in enumerate(shapes, 1):
         runner.start_round([], shape)
         runner.finish_round()
-        progress("Warming up", done, len(shapes) + 1)
-    tokens = [i % runner.target.spec.vocab for i in range(runner.capacity.chunk_tokens)]
-    runner.prefill(Span(0, 0, tokens), encodes=True)
-    torch.cuda.synchronize()
-    progress("Warming up", len(shapes) + 1, len(shapes) + 1)
+        progress("Warming up", done, len(shapes))

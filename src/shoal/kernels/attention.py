@@ -51,12 +51,17 @@ def _attend_kernel(
 
     rounding: tl.constexpr = PAGE_TOKENS - 1 if HOT else 0
     oldest = (start + depth | rounding) - window + 1
-    first_page = tl.maximum(tl.maximum((start + begin | rounding) - window + 1, 0) // PAGE_TOKENS, floor)
+    first_page = tl.maximum(
+        tl.maximum((start + begin | rounding) - window + 1, 0) // PAGE_TOKENS, floor
+    )
     first_page += (split + STRIDE - first_page % STRIDE) % STRIDE
     end_page = tl.cdiv(start + (end if CAUSAL else rows), PAGE_TOKENS)
     if HOT:
         first_page = tl.where(split < STRIDE, first_page, 0)
-        end_page, oldest = tl.where(split < STRIDE, end_page, 1), tl.where(split < STRIDE, oldest, 0)
+        end_page, oldest = (
+            tl.where(split < STRIDE, end_page, 1),
+            tl.where(split < STRIDE, oldest, 0),
+        )
     if begin >= rows or first_page >= end_page:
         if SPLITS > 1:
             tl.store(masses + index * SPLITS + split, -float("inf"), live)

@@ -30,7 +30,9 @@ def _encode(x: Tensor, bits: int, width: int) -> Tensor:
         levels = (x * 127 / x.abs().amax(-1, keepdim=True).clamp(min=1e-30) + 0.5).floor()
         codes = levels.to(torch.int8)
     scales = energy / (x * levels).sum(-1, keepdim=True).clamp(min=1e-30)
-    return torch.cat([part.flatten(-2).view(torch.uint8) for part in (codes, scales.bfloat16())], -1)
+    return torch.cat(
+        [part.flatten(-2).view(torch.uint8) for part in (codes, scales.bfloat16())], -1
+    )
 
 
 def _decode(blocks: Tensor, bits: int, width: int, dim: int) -> Tensor:

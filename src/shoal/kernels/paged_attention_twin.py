@@ -26,7 +26,9 @@ def attend_paged(
     return gated(queries, out)
 
 
-def _attend_page(q: Tensor, hot: PagedKV, cold: ColdKV, reach: Reach, slot: int, end: int) -> Tensor:
+def _attend_page(
+    q: Tensor, hot: PagedKV, cold: ColdKV, reach: Reach, slot: int, end: int
+) -> Tensor:
     """Rows that end at position `end` and lie in one page, so that the same pages are hot."""
     own = (end - 1) // PAGE_TOKENS
     first_hot = max(own - reach.tail + 1, 1)

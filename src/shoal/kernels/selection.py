@@ -111,7 +111,9 @@ def highest(keys: tl.tensor, count: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
         trial = least | 1 << BITS - 1 - bit
         least = tl.where(tl.sum((keys >= trial).to(tl.int32)) >= count, trial, least)
     room = count - tl.sum((keys > least).to(tl.int32))
-    return (keys > least) | (keys == least) & (tl.cumsum((keys == least).to(tl.int32)) <= room), least
+    return (keys > least) | (keys == least) & (
+        tl.cumsum((keys == least).to(tl.int32)) <= room
+    ), least
 
 
 @triton.jit(

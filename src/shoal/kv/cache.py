@@ -4,38 +4,33 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from shoal.checkpoint.spec import ModelSpec
-from shoal.kernels.batch import MAX_SPAN_ROWS, PAGE_TOKENS, PagedKV
-from shoal.kernels.matrix import cdiv
+from shoal.kernels.batch import MAX_SPAN_ROWS, PAGE_TOKENS
+from shoal.kernels.cold import Kinds
+from shoal.kernels.twins import Twins
+from shoal.kv.capacity import Capacity
+from shoal.kv.full import FullLayers
 from shoal.kv.host import Selection, upload
-from shoal.kv.rings import LayerCache, Rings
-
-
-class Capacity(NamedTuple):
-    slots: int  # sequences at once
-    context: int  # tokens in one sequence
-    pool_pages: int  # pages that all sequences share, in each full-attention layer
-    chunk_tokens: int  # rows in a prefill pass
-    host_bytes: int = 0  # for snapshots, and for pages that have left the pool
+from shoal.kv.layer import LayerCache
+from shoal.kv.rings import Rings
 
 
 class KVCache:
     """A target's full-attention layers are paged. A drafter's are rings as long as the context."""
 
     def __init__(
-        self, spec: ModelSpec, capacity: Capacity, dtype: torch.dtype, device: torch.device
+        self, spec: ModelSpec, capacity: Capacity, ops: Twins, device: torch.device
     ) -> None:
         def new_pool(pages: int) -> Tensor:
             # Kernels read whole pages, so these must be finite. The twins read only what was
             # written, which lets the system commit memory as it is used.
-            allocate = torch.empty if dtype == torch.float32 else torch.zeros
+            allocate = torch.empty if ops.kv_type == torch.float32 else torch.zeros
             shape = (2, spec.kv_heads, pages, PAGE_TOKENS, spec.head_dim)
-            return allocate(shape, dtype=dtype, device=device)
+            return allocate(shape, dtype=ops.kv_type, device=device)
 
         drafter = spec.architecture == "dflash"
         self._windows = [
@@ -51,13 +46,8 @@ class KVCache:
             for window, layers in Counter(self._windows).items()
             if window
         }
-        width = cdiv(capacity.context, PAGE_TOKENS)
-        self._table = torch.zeros(capacity.slots, width, dtype=torch.int32, device=device)
-        self._paged = [
-            LayerCache(PagedKV(new_pool(capacity.pool_pages), self._table))
-            for _ in range(self._windows.count(0))
-        ]
-        self.layers = self._in_order({w: rings.layers for w, rings in self._rings.items()})
+        self.full = FullLayers(self._windows.count(0), spec, capacity, ops, new_pool, device)
+        self.layers = self.for_round(Kinds())
 
     @property
     def reach(self) -> int:
@@ -68,26 +58,25 @@ class KVCache:
     def ring_bytes(self) -> int:
         return sum(rings.pool.nbytes for rings in self._rings.values())
 
-    @property
-    def pool_bytes(self) -> int:
-        return sum(layer.kv.pool.nbytes for layer in self._paged)
-
     def assign(self, slot: int, frames: Sequence[int], first: int = 0) -> None:
         """Fill a slot's page table from entry `first` on: in place, since graphs point at it."""
-        entries = upload(frames, torch.int32, self._table.device)
-        self._table[slot, first : first + len(frames)] = entries
-
-    def in_pool(self, frames: Sequence[int]) -> Selection:
-        return Selection([layer.kv.pool for layer in self._paged], frames)
+        table = self.full.cold.all.table
+        table[slot, first : first + len(frames)] = upload(frames, torch.int32, table.device)
 
     def in_rings(self, slot: int, pages: int) -> list[Selection]:
-        return [rings.window(slot, pages) for rings in self._rings.values()]
+        sliding = [rings.window(slot, pages) for rings in self._rings.values()]
+        return sliding + self.full.window(slot, pages)
 
-    def for_prefill(self, slot: int, start: int, end: int) -> list[LayerCache]:
-        return self._in_order(
-            {w: rings.through_scratch(slot, start, end) for w, rings in self._rings.items()}
-        )
+    def for_round(self, kinds: Kinds) -> list[LayerCache]:
+        sliding = {window: rings.layers for window, rings in self._rings.items()}
+        return self._in_order({0: self.full.for_round(kinds), **sliding})
 
-    def _in_order(self, by_window: Mapping[int, list[LayerCache]]) -> list[LayerCache]:
-        layers = {window: iter(caches) for window, caches in {0: self._paged, **by_window}.items()}
+    def for_prefill(
+        self, slot: int, start: int, end: int, bounded: bool = False
+    ) -> list[LayerCache]:
+        sliding = {w: rings.through_scratch(slot, start, end) for w, rings in self._rings.items()}
+        return self._in_order({0: self.full.for_prefill(slot, start, end, bounded), **sliding})
+
+    def _in_order(self, by_window: Mapping[int, Sequence[LayerCache]]) -> list[LayerCache]:
+        layers = {window: iter(caches) for window, caches in by_window.items()}
         return [next(layers[window]) for window in self._windows]

@@ -16,16 +16,16 @@ from torch import Tensor
 
 from shoal.kernels.matrix import cdiv
 
-_BATCH_BYTES = 32 * 2**20
+_BATCH_BYTES = 16 * 2**20
 STAGING_BYTES = 2 * _BATCH_BYTES  # on the device: a batch, and the pages being gathered into it
 _SLAB_BYTES = 64 * 2**20  # PyTorch rounds pinned memory up to a power of two
 _SLABS_AHEAD = 4
 
 
 class Selection(NamedTuple):
-    """The same pages of several pools of one shape."""
+    """The same pages of several pools."""
 
-    pools: Sequence[Tensor]  # each [2, kv_heads, pages, 64, head_dim]
+    pools: Sequence[Tensor]  # each with pages as its third axis
     pages: Sequence[int]
 
     @property
@@ -86,7 +86,7 @@ class HostStore:
 
     def _save(self, batch: Selection, blocks: Sequence[int]) -> None:
         staged, pages = self._staged(batch), upload(batch.pages, torch.int64, self._device)
-        for pool, part in zip(batch.pools, staged.movedim(0, 3), strict=True):
+        for pool, part in _columns(batch, staged):
             gathered = self._staging[1, : part.nbytes].view(part.dtype).view(part.shape)
             part.copy_(torch.index_select(pool, 2, pages, out=gathered))
         for on_device, on_host in self._runs(staged, blocks):
@@ -96,14 +96,13 @@ class HostStore:
         staged, pages = self._staged(batch), upload(batch.pages, torch.int64, self._device)
         for on_device, on_host in self._runs(staged, blocks):
             on_device.copy_(on_host, non_blocking=True)
-        for pool, part in zip(batch.pools, staged.movedim(0, 3), strict=True):
+        for pool, part in _columns(batch, staged):
             pool.index_copy_(2, pages, part)
 
     def _staged(self, batch: Selection) -> Tensor:
-        """[pages, pools, 2, kv_heads, 64, head_dim], so that each page's bytes are together."""
-        _, kv_heads, _, *page = batch.pools[0].shape
-        staged = self._staging[0, : len(batch.pages) * batch.page_bytes].view(batch.pools[0].dtype)
-        return staged.view(len(batch.pages), len(batch.pools), 2, kv_heads, *page)
+        """[pages, words], so that each page's bytes are together."""
+        staged = self._staging[0, : len(batch.pages) * batch.page_bytes]
+        return staged.view(torch.int64).view(len(batch.pages), -1)
 
     def _runs(self, staged: Tensor, blocks: Sequence[int]) -> Iterator[tuple[Tensor, Tensor]]:
         """Staged bytes and their place on the host, in stretches as long as the blocks allow."""
@@ -120,6 +119,14 @@ class HostStore:
         while len(self._slabs) < min(number + 1 + _SLABS_AHEAD, self.blocks // self._slab_blocks):
             self._slabs.append(self._allocator.submit(_new_slab, self._slab_bytes, self._device))
         return self._slabs[number].result()
+
+
+def _columns(batch: Selection, staged: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each pool as words, and its part of what is staged, with the same axes."""
+    pools = [pool.flatten(3).view(torch.int64) for pool in batch.pools]
+    parts = staged.split([pool.numel() // pool.shape[2] for pool in pools], 1)
+    for pool, part in zip(pools, parts, strict=True):
+        yield pool, part.unflatten(1, (*pool.shape[:2], -1)).movedim(0, 2)
 
 
 def _new_slab(size: int, device: torch.device) -> Tensor:

@@ -23,6 +23,12 @@ class Storage(Protocol):
     def point(self, slot: int, first: int, frames: Sequence[int]) -> None:
         """Fill a slot's page table from entry `first` on."""
 
+    def seal(self, slot: int, first: int, count: int) -> None:
+        """Write pages that rounds have filled to their frames. Prefill writes its own."""
+
+    def reopen(self, slot: int, pages: int) -> None:
+        """Get ready to go on after these pages, once the slot's page table points at them."""
+
     def save_pages(self, frames: Sequence[int], blocks: Sequence[int]) -> None: ...
 
     def load_pages(self, frames: Sequence[int], blocks: Sequence[int]) -> None: ...

@@ -8,22 +8,26 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shoal.kernels.batch import PAGE_TOKENS, PagedKV
+from shoal.checkpoint.spec import LayerSpec
+from shoal.kernels.batch import PAGE_TOKENS, Batch, Operand, PagedKV, Queries
 from shoal.kernels.matrix import cdiv
+from shoal.kernels.twins import Twins
 from shoal.kv.host import Selection
 
 NewPool = Callable[[int], Tensor]
 """Allocates a pool with this many pages."""
 
 
-class LayerCache(NamedTuple):
-    """One layer's cache for one pass."""
-
+class InRing(NamedTuple):
     kv: PagedKV
     keep: Tensor | None = None  # [2, pages]: scratch pages, and the ring pages they belong in
 
+    def attend(self, ops: Twins, queries: Queries, spec: LayerSpec, batch: Batch) -> Operand:
+        attended = ops.attend(queries, self.kv, spec.window, spec.causal, batch)
+        self.settle()
+        return attended
+
     def settle(self) -> None:
-        """Call after attention, before another layer reuses the scratch."""
         if self.keep is not None:
             self.kv.pool.index_copy_(2, self.keep[1], self.kv.pool.index_select(2, self.keep[0]))
 
@@ -46,14 +50,14 @@ class Rings:
         self.pool = new_pool(self._first_scratch + cdiv(scratch_tokens, PAGE_TOKENS))
         self._tables = torch.arange(self._first_scratch, dtype=torch.int32).view(layers, slots, -1)
         tables = self._tables.to(self.pool.device)
-        self.layers = [LayerCache(PagedKV(self.pool, table)) for table in tables]
+        self.layers = [InRing(PagedKV(self.pool, table)) for table in tables]
 
     def window(self, slot: int, pages: int) -> Selection:
         """What every layer needs to go on after a sequence's first `pages` pages."""
         numbers = torch.arange(max(0, pages - self._window_pages), pages) % self.ring_pages
         return Selection([self.pool], self._tables[:, slot, numbers].flatten().tolist())
 
-    def through_scratch(self, slot: int, start: int, end: int) -> list[LayerCache]:
+    def through_scratch(self, slot: int, start: int, end: int) -> list[InRing]:
         """Caches for a prefill chunk, whose new pages lie in the scratch until they are settled."""
         first, last = start // PAGE_TOKENS, (end - 1) // PAGE_TOKENS
         numbers = torch.arange(first - self.ring_pages + 1, last + 1)
@@ -64,7 +68,7 @@ class Rings:
         homes = in_ring[:, slot, kept]
         keeps = torch.stack([in_scratch[kept].expand_as(homes), homes], 1)
         return [
-            LayerCache(PagedKV(self.pool, table), keep if last > first else None)
+            InRing(PagedKV(self.pool, table), keep if last > first else None)
             for table, keep in zip(
                 tables.to(self.pool.device), keeps.long().to(self.pool.device), strict=True
             )

@@ -14,19 +14,26 @@ class TensorStorage:
     def __init__(
         self, target: KVCache, drafter: KVCache | None, host_bytes: int, device: torch.device
     ) -> None:
-        self._target, self._drafter = target, drafter
-        page_bytes = target.in_pool([]).page_bytes  # 0 if every layer has a window
+        self._target, self._drafter, self._cold = target, drafter, target.full.cold
+        page_bytes = self._cold.in_frames([]).page_bytes  # 0 if every layer has a window
         self._host = HostStore(host_bytes, page_bytes or 2**16, device)
         self.host_blocks = self._host.blocks
 
     def point(self, slot: int, first: int, frames: Sequence[int]) -> None:
         self._target.assign(slot, frames, first)
 
+    def seal(self, slot: int, first: int, count: int) -> None:
+        self._target.full.seal(slot, first, count)
+
+    def reopen(self, slot: int, pages: int) -> None:
+        self._target.full.reopen(slot, pages)
+
     def save_pages(self, frames: Sequence[int], blocks: Sequence[int]) -> None:
-        self._host.save([self._target.in_pool(frames)], blocks)
+        self._host.save([self._cold.in_frames(frames)], blocks)
 
     def load_pages(self, frames: Sequence[int], blocks: Sequence[int]) -> None:
-        self._host.load([self._target.in_pool(frames)], blocks)
+        self._host.load([self._cold.in_frames(frames)], blocks)
+        self._cold.refresh(frames)
 
     def ring_blocks(self, pages: int, drafter: bool) -> int:
         return self._host.blocks_for(self._in_rings(0, pages, drafter))
@@ -39,7 +46,7 @@ class TensorStorage:
 
     def close(self) -> None:
         self._host.close()
-        del self._target, self._drafter
+        del self._target, self._drafter, self._cold
 
     def _in_rings(self, slot: int, pages: int, drafter: bool) -> list[Selection]:
         """The drafter's come last, so that a load can stop before them."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shoal.checkpoint.spec import DraftSpec
 from shoal.kernels.batch import Batch
-from shoal.kv.rings import LayerCache
+from shoal.kv.layer import LayerCache
 from shoal.models.layers import Stack
 from shoal.models.target import Target
 from shoal.models.weights import Weights

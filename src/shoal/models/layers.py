@@ -12,7 +12,7 @@ from shoal.checkpoint.spec import ExpertsSpec, LayerSpec, ModelSpec, Rope
 from shoal.kernels.batch import Addend, Batch, Operand, Turns
 from shoal.kernels.matrix import Experts, leading_rows
 from shoal.kernels.twins import Twins
-from shoal.kv.rings import LayerCache
+from shoal.kv.layer import LayerCache
 from shoal.models.weights import Weights
 
 
@@ -34,8 +34,8 @@ class Attention:
         projected = ops.matmul(self.project, a)
         queries = ops.rope(projected, spec.heads, self.head_norms, self.eps, turns, batch, cache.kv)
         del projected  # in prefill it is the layer's largest tensor
-        attended = ops.attend(queries, cache.kv, spec.window, spec.causal, batch)
-        cache.settle()
+        attended = cache.attend(ops, queries, spec, batch)
+        del queries
         return Addend(ops.matmul(self.output, attended))
 
     def remember(self, a: Operand, turns: Turns, batch: Batch, cache: LayerCache) -> None:
@@ -135,19 +135,19 @@ class Stack:
         }
 
     def __call__(
-        self, x: Tensor, batch: Batch, caches: Sequence[LayerCache], taps: Sequence[int] = ()
-    ) -> tuple[Operand, list[Tensor]]:
-        """The normalised output, and the stream as it leaves each layer named in `taps`."""
+        self, x: Tensor, batch: Batch, caches: Sequence[LayerCache], taps: Sequence[int] = (),
+        skip: int = 0,
+    ) -> tuple[Operand, list[Tensor]]:  # fmt: skip
+        """The normalised output, and the stream from row `skip` on as it leaves each of `taps`."""
         add_norm, eps, turns = self.ops.add_norm, self.spec.eps, self.turns(batch)
-        added, leaving = None, {}
+        norms = [*(layer.attention_norm for layer in self.layers), self.final_norm]
+        x, a = add_norm(x, None, norms[0], eps, batch.counters)
+        leaving = {}
         for i, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
-            x, a = add_norm(x, added, layer.attention_norm, eps, batch.counters)
-            if i - 1 in taps:
-                leaving[i - 1] = x
-            added = layer.attention(a, turns[layer.rope], batch, cache)
-            x, b = add_norm(x, added, layer.mlp_norm, eps, batch.counters)
-            added = layer.mlp(b, batch)
-        leaving[len(self.layers) - 1], output = add_norm(
-            x, added, self.final_norm, eps, batch.counters
-        )
-        return output, [leaving[i] for i in taps]
+            attended = layer.attention(a, turns[layer.rope], batch, cache)
+            x, a = add_norm(x, attended, layer.mlp_norm, eps, batch.counters)
+            del attended
+            x, a = add_norm(x, layer.mlp(a, batch), norms[i + 1], eps, batch.counters)
+            if i in taps:
+                leaving[i] = x[skip:].clone() if skip else x
+        return a, [leaving[i] for i in taps]

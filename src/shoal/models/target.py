@@ -9,7 +9,7 @@ from torch import Tensor
 from shoal.checkpoint.spec import ModelSpec
 from shoal.kernels.batch import Batch, Operand
 from shoal.kernels.twins import Twins
-from shoal.kv.rings import LayerCache
+from shoal.kv.layer import LayerCache
 from shoal.models.layers import Stack
 from shoal.models.weights import Weights
 
@@ -22,10 +22,10 @@ class Target:
         self.head = weights.matrix("output") if "output" in weights else self.embedding
 
     def __call__(
-        self, batch: Batch, caches: Sequence[LayerCache], taps: Sequence[int] = ()
+        self, batch: Batch, caches: Sequence[LayerCache], taps: Sequence[int] = (), skip: int = 0
     ) -> tuple[Operand, list[Tensor]]:
         """Each row's final state, and the residual stream leaving each tapped layer."""
-        return self.stack(self.embed(batch), batch, caches, taps)
+        return self.stack(self.embed(batch), batch, caches, taps, skip)
 
     def embed(self, batch: Batch) -> Tensor:
         return self.ops.embed(self.embedding, batch.tokens)  # [rows, width]

@@ -1,0 +1,89 @@
+"""How many bytes each part of an engine takes."""
+
+from __future__ import annotations
+
+import torch
+
+from shoal.checkpoint.contents import Checkpoint, DraftCheckpoint
+from shoal.checkpoint.spec import ModelSpec
+from shoal.checkpoint.tensors import Encoding
+from shoal.kernels.batch import MAX_ROUND_ROWS, PAGE_TOKENS
+from shoal.kernels.twins import Twins
+from shoal.kv.cache import KVCache
+from shoal.kv.capacity import Capacity
+from shoal.kv.full import SLAB_CHUNKS
+from shoal.kv.host import STAGING_BYTES
+from shoal.models.dflash import DFlash
+from shoal.models.target import Target
+from shoal.models.weights import Weights
+
+CUDA_CONTEXT_BYTES = 640 * 2**20  # taken before free memory can be asked for
+GRAPH_BYTES = 192 * 2**20  # loaded kernels and instantiated graphs
+_GAPS = 1.125  # between the tensors in the workspace
+_META = torch.device("meta")
+
+
+class Sizes:
+    """Measures by building the model and its caches on the meta device, so it cannot drift."""
+
+    def __init__(self, checkpoint: Checkpoint, drafter: DraftCheckpoint | None, gpu: bool) -> None:
+        self._spec, self._drafter, self._gpu = checkpoint.spec, drafter, gpu
+        self._ops = Twins()
+        self._ops.kv_type = torch.bfloat16 if gpu else torch.float32
+        weights = Weights(checkpoint.tensors, _META, widen=not gpu)
+        self._target = Target(self._ops, weights, checkpoint.spec)
+        self._weights = weights.nbytes
+        self._drafters: dict[Encoding | None, int] = {}
+
+    def parts(self, capacity: Capacity, shrink_to: Encoding | None) -> dict[str, int]:
+        """On the device."""
+        cache = KVCache(self._spec, capacity, self._ops, _META)
+        cold, parts, rings = cache.full.cold, {"weights": self._weights}, cache.ring_bytes
+        if self._drafter:
+            parts["drafter"] = self._drafter_bytes(self._drafter, shrink_to)
+            rings += KVCache(self._drafter.spec.body, capacity, self._ops, _META).ring_bytes
+        if self._gpu:
+            parts |= {"runtime": CUDA_CONTEXT_BYTES + GRAPH_BYTES, "staging": STAGING_BYTES}
+        parts["KV pool"] = cold.all.pool.nbytes
+        if cold.all.index is not None:
+            parts["key index"] = cold.all.index.nbytes
+        parts |= {"hot pages": cache.full.hot_bytes + cold.table_bytes, "rings": rings}
+        return parts | {"workspace": self._workspace(capacity)}
+
+    def paged_bytes(self, capacity: Capacity) -> int:
+        """On the host: the home of every record, if the pool cannot be that."""
+        cold = KVCache(self._spec, capacity, self._ops, _META).full.cold.all
+        return cold.home.nbytes if cold.paging else 0
+
+    def _drafter_bytes(self, drafter: DraftCheckpoint, shrink_to: Encoding | None) -> int:
+        if shrink_to not in self._drafters:
+            weights = Weights(drafter.tensors, _META, widen=not self._gpu, shrink_to=shrink_to)
+            DFlash(self._target, weights, drafter.spec)
+            self._drafters[shrink_to] = weights.nbytes
+        return self._drafters[shrink_to]
+
+    def _workspace(self, capacity: Capacity) -> int:
+        """The larger of what a prefill pass and a round hold at once."""
+        spec, chunk = self._spec, capacity.chunk_tokens
+        row, heads = _row_bytes(spec), max(layer.heads for layer in spec.layers)
+        prefill = chunk * row
+        if self._drafter:
+            windows = [layer.window or chunk for layer in self._drafter.spec.body.layers]
+            tapped = min(chunk, max(windows) + 2 * PAGE_TOKENS)
+            prefill += tapped * 4 * len(self._drafter.spec.taps) * spec.width
+        scanned = 4 * heads * 2 * capacity.context // PAGE_TOKENS
+        logits = 3 * 4 * spec.vocab  # and the sampler's two scores for each token
+        splits = 128 * heads * max(spec.head_dim, 64)
+        rounds = MAX_ROUND_ROWS * (row + max(2 * logits, scanned + splits))
+        return int(max(prefill, rounds) * _GAPS)
+
+
+def _row_bytes(spec: ModelSpec) -> int:
+    """A bound on one row's activations: the stream's, and those of the larger kind of block."""
+    heads = max(layer.heads for layer in spec.layers)
+    attention = (5 * heads // 2 + max(SLAB_CHUNKS) * spec.kv_heads) * spec.head_dim
+    mlp = max(
+        (layer.experts.chosen + 1 if layer.experts else 1) * (layer.mlp_width + spec.width)
+        for layer in spec.layers
+    )
+    return 4 * (max(attention, mlp) + 4 * spec.width)

@@ -1,0 +1,32 @@
+"""The one block of GPU memory in which rounds and prefill passes take turns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+class Workspace:
+    """Graphs keep addresses in it, so nothing made in it may be needed after another pass starts.
+
+    PyTorch carves the tensors of one pool and stream out of the block, which stays whole between
+    passes. Left to itself it would keep a block for each size it had met.
+    """
+
+    def __init__(self, nbytes: int, device: torch.device) -> None:
+        self.pool, self.stream = torch.cuda.MemPool(), torch.cuda.Stream(device)
+        with self.entered():
+            torch.empty(nbytes, dtype=torch.uint8, device=device)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """The work inside keeps its place in the order of the current stream's."""
+        outer = torch.cuda.current_stream()
+        self.stream.wait_stream(outer)
+        try:
+            with torch.cuda.use_mem_pool(self.pool), torch.cuda.stream(self.stream):
+                yield
+        finally:
+            outer.wait_stream(self.stream)

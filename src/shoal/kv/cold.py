@@ -1,0 +1,111 @@
+"""The sealed pages of all full-attention layers, and which of them the device holds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shoal.kernels.batch import PAGE_TOKENS
+from shoal.kernels.cold import Coding, ColdKV, Moves
+from shoal.kernels.matrix import cdiv
+from shoal.kernels.twins import Twins
+from shoal.kv import pinned
+from shoal.kv.capacity import Capacity
+from shoal.kv.host import Selection, upload
+
+
+class Traffic(NamedTuple):
+    """Records, each one page of one layer and KV head, counted once a round while a pool pages."""
+
+    reads: int
+    misses: int  # read from the host
+    fetched: int  # copied into the pool
+
+
+class ColdStore:
+    """Every frame has a home for its records. The pool is that home, or else a cache of it."""
+
+    def __init__(
+        self, layers: int, kv_heads: int, dim: int, capacity: Capacity, ops: Twins,
+        device: torch.device,
+    ) -> None:  # fmt: skip
+        def blocks(count: int, size: int) -> Tensor:
+            return torch.empty(heads, count, size, dtype=torch.uint8, device=device)
+
+        policy, frames, heads = capacity.policy, capacity.pool_pages, layers * kv_heads
+        resident = min(policy.resident_pages or frames, frames)
+        coding = Coding(policy.bits, dim, ops.kv_type.itemsize)
+        indexed = policy.bits == 4 or policy.reach.selects(capacity.context - 1)
+        home = pool = blocks(resident, coding.record_bytes)
+        if resident < frames:
+            home = pinned.host_bytes((heads, frames, coding.record_bytes), device)
+        places = torch.arange(frames, dtype=torch.int32)
+        places[resident:] = -1
+        width = cdiv(capacity.context, PAGE_TOKENS)
+        self.all = ColdKV(
+            coding,
+            torch.zeros(capacity.slots, width, dtype=torch.int32, device=device),
+            blocks(frames, coding.key_bytes(4)) if indexed else None,
+            home,
+            pool,
+            places.repeat(heads, 1).to(device),
+            torch.zeros(heads, frames, device=device),
+            torch.ones(heads, dim).to(device),
+        )
+        self.layers = [_heads(self.all, i * kv_heads, kv_heads) for i in range(layers)]
+        self._ops, self._look_ahead = ops, policy.look_ahead
+        self._scores = torch.zeros(layers, kv_heads, frames, device=device)
+        self._traffic = torch.zeros(3, dtype=torch.int64, device=device)
+        sizes = (kv_heads, resident), (kv_heads, resident), (kv_heads,)
+        self._moves = Moves(*(torch.zeros(s, dtype=torch.int32, device=device) for s in sizes))
+        self._aside = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._forked = False
+
+    @property
+    def table_bytes(self) -> int:
+        cold = self.all
+        return sum(t.nbytes for t in (cold.table, cold.places, cold.interest, self._scores))
+
+    def traffic(self) -> Traffic:
+        return Traffic(*self._traffic.tolist())
+
+    def in_frames(self, frames: Sequence[int]) -> Selection:
+        parts = (self.all.index, self.all.home)
+        return Selection([part[None] for part in parts if part is not None and len(part)], frames)
+
+    def refresh(self, frames: Sequence[int]) -> None:
+        """Bring the pool up to date with frames whose home has been written."""
+        if self.all.paging:
+            places = self.all.places
+            numbers = upload(frames, torch.int32, places.device)
+            counts = torch.full_like(places[:, 0], len(frames))
+            moves = Moves(numbers.repeat(len(places), 1), places.index_select(1, numbers), counts)
+            self._ops.fetch(self.all, moves)
+
+    def follow(self, layer: int) -> None:
+        """Move records after what a layer has just read, while the next layers run."""
+        if self.all.paging:
+            if self._aside:
+                self._aside.wait_stream(torch.cuda.current_stream())
+                self._forked = True
+            cold, scores = self.layers[layer], self._scores[layer]
+            with torch.cuda.stream(self._aside):
+                self._ops.admit(cold, scores, self._look_ahead, self._traffic, self._moves)
+                self._ops.fetch(cold, self._moves)
+
+    def join(self) -> None:
+        """Call at the end of a round."""
+        if self._aside and self._forked:
+            torch.cuda.current_stream().wait_stream(self._aside)
+            self._forked = False
+
+
+def _heads(cold: ColdKV, first: int, count: int) -> ColdKV:
+    part = slice(first, first + count)
+    return ColdKV(
+        cold.coding, cold.table, None if cold.index is None else cold.index[part], cold.home[part],
+        cold.pool[part], cold.places[part], cold.interest[part], cold.balance[part],
+    )  # fmt: skip
