@@ -19,16 +19,17 @@ from shoal.checkpoint.shapes import draft_shapes, model_shapes
 from shoal.checkpoint.spec import DraftSpec, ExpertsSpec, LayerSpec, ModelSpec, Rope
 from shoal.checkpoint.tensors import Encoding, StoredTensor
 from shoal.engine.runner import Runner
+from shoal.engine.settings import Settings
 from shoal.engine.warmup import launches
 from shoal.kernels.launch import compile_ahead
 from shoal.kernels.tuned import Tuned
-from shoal.kv.capacity import Capacity
+from shoal.kv.capacity import Capacity, Policy
 from shoal.models.dflash import DFlash
 from shoal.models.target import Target
 from shoal.models.weights import Weights
 from shoal.progress import silent
 
-META = torch.device("meta")
+META, AUTO = torch.device("meta"), Settings().attended
 HALF, WHOLE = Rope((1.0,) * 32), Rope((1.0,) * 64)
 
 
@@ -79,10 +80,12 @@ def models():
     smollm = ModelSpec(
         "llama", 576, 49_152, 3, 64, 1e-5, 8192, (LayerSpec(9, HALF, None, 1536),) * 2, False, False
     )
-    yield *laguna(2048, 64, 8192, 512, 8), q4_k_m, lucebox_drafter
-    yield *laguna(3072, 72, 12288, 1024, 10), with_q8_0_attention, lambda _: Encoding.BF16
-    yield smollm, None, lambda _: Encoding.BF16, None
-    yield laguna(2048, 64, 8192, 512, 8)[0], None, q5_k_with_f16_attention, None
+    xs, small_card = laguna(2048, 64, 8192, 512, 8), Policy(4, AUTO, resident_pages=128)
+    yield *xs, q4_k_m, lucebox_drafter, small_card
+    large = laguna(3072, 72, 12288, 1024, 10)
+    yield *large, with_q8_0_attention, lambda _: Encoding.BF16, Policy(8, AUTO)
+    yield smollm, None, lambda _: Encoding.BF16, None, Policy()
+    yield xs[0], None, q5_k_with_f16_attention, None, Policy(16, AUTO)
 
 
 def main(arch):
@@ -93,10 +96,11 @@ def main(arch):
     )
     triton.runtime.driver.set_active(card)
     noted = []
-    for spec, draft, encoding, draft_encoding in models():
+    for spec, draft, encoding, draft_encoding, policy in models():
         target = Target(Tuned(), weights_of(spec, encoding), spec)
         drafter = draft and DFlash(target, weights_of(draft, draft_encoding), draft)
-        noted += launches(Runner(target, drafter, Capacity(4, 8192, 128, 4096), META))
+        capacity = Capacity(4, spec.max_context, spec.max_context // 64, 4096, 0, policy)
+        noted += launches(Runner(target, drafter, capacity, META))
     for kernel in compile_ahead(noted, silent):
         ptx, constants = kernel.asm["ptx"], str(list(kernel.src.constants.values()))
         loop = ptx[ptx.find("mma.sync") : ptx.rfind("mma.sync")]

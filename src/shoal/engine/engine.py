@@ -53,12 +53,8 @@ class Engine:
     def memory(self) -> dict[str, int]:
         return dict(self._plan.parts)
 
-    def traffic(self) -> tuple[int, int, int]:
-        """Reads, misses and fetches of pages so far. A pool that holds everything counts none."""
-        return 0, 0, 0
-
     def traffic(self) -> Traffic:
-        """Since start-up."""
+        """Since start-up. A pool that holds everything counts none."""
         return self.runner.cache.full.cold.traffic()
 
     def check(self, request: Request) -> None:

@@ -69,7 +69,7 @@ class Graphs(Direct[Shape]):
         graph = torch.cuda.CUDAGraph()
         inputs = torch.empty(size, dtype=torch.int32, pin_memory=True)
         with torch.cuda.stream(self._workspace.stream):
-            graph.capture_begin(self._workspace.pool.id, capture_error_mode="relaxed")
+            graph.capture_begin(self._workspace.handle, capture_error_mode="relaxed")
             try:
                 on_device = self._function(shape, inputs.to(self._device, non_blocking=True))
                 outputs = self._results[: len(on_device)].copy_(on_device, non_blocking=True)

@@ -45,8 +45,8 @@ class Sizes:
         if self._gpu:
             parts |= {"runtime": CUDA_CONTEXT_BYTES + GRAPH_BYTES, "staging": STAGING_BYTES}
         parts["KV pool"] = cold.all.pool.nbytes
-        if cold.all.index is not None:
-            parts["key index"] = cold.all.index.nbytes
+        if cold.all.keys is not None:
+            parts["key index"] = cold.all.keys.nbytes
         parts |= {"hot pages": cache.full.hot_bytes + cold.table_bytes, "rings": rings}
         return parts | {"workspace": self._workspace(capacity)}
 

@@ -94,7 +94,7 @@ def load(
 
 def _calibrate(runner: Runner, checkpoint: Checkpoint) -> None:
     cold = runner.cache.full.cold
-    if cold.layers and (cold.all.coding.bits < 16 or cold.all.index is not None):
+    if cold.layers and (cold.all.coding.bits < 16 or cold.all.keys is not None):
         ids = checkpoint.text.tokenizer.encode(calibration.TEXT, add_special_tokens=False).ids
         known = [token for token in ids if token < checkpoint.spec.vocab] or [0]
         count = min(calibration.TOKENS, runner.capacity.chunk_tokens)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -16,7 +17,8 @@ class Workspace:
     """
 
     def __init__(self, nbytes: int, device: torch.device) -> None:
-        self.pool, self.stream = torch.cuda.MemPool(), torch.cuda.Stream(device)
+        self._pool, self.stream = torch.cuda.MemPool(), torch.cuda.Stream(device)
+        self.handle: Any = self._pool.id
         with self.entered():
             torch.empty(nbytes, dtype=torch.uint8, device=device)
 
@@ -26,7 +28,7 @@ class Workspace:
         outer = torch.cuda.current_stream()
         self.stream.wait_stream(outer)
         try:
-            with torch.cuda.use_mem_pool(self.pool), torch.cuda.stream(self.stream):
+            with torch.cuda.use_mem_pool(self._pool), torch.cuda.stream(self.stream):
                 yield
         finally:
             outer.wait_stream(self.stream)

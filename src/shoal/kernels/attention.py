@@ -10,6 +10,7 @@ import math
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from shoal.kernels.batch import MAX_ROUND_ROWS, Batch, Operand, PagedKV, Queries
 from shoal.kernels.codes import rotate
@@ -153,6 +154,7 @@ def _launch_attend(
 ) -> None:  # fmt: skip
     _, heads, dim = queries.heads.shape
     _, kv_heads, pages, _, _ = kv.pool.shape
+    outputs: tuple[Tensor | None, ...]
     if isinstance(out, Partial):
         wanted = 16 if batch.span_rows <= 4 else 32 if window or batch.span_rows <= 8 else 64
         # While a tile is shorter than a head is wide, Triton shares the keys out among the warps
@@ -181,7 +183,7 @@ def empty_partial(queries: Queries, splits: int, channels: int) -> Partial:
 def merge(
     queries: Queries, plain: Partial, cold: Partial | None, rotated: bool, batch: Batch
 ) -> Operand:
-    """Combine the splits, in order, and apply the gate. The cold ones may have yet to be rotated."""
+    """Combine the splits, in order, and apply the gate. The cold ones may still be rotated."""
     rows, heads, splits, dim = plain.values.shape
     _, _, cold_splits, width = cold.values.shape if cold else (0, 0, 0, dim)
     out = Operand.empty(rows, heads * dim, batch.counters)

@@ -204,7 +204,7 @@ def seal(source: PagedKV, cold: ColdKV, slot: int, first: int, count: int) -> No
     heads, frames = cold.places.shape
     launch(
         _seal_kernel, (count, heads), source.pool, source.table[slot], cold.table[slot],
-        cold.index, cold.home, cold.pool, cold.places, cold.balance, pages, source.table.shape[1],
+        cold.keys, cold.home, cold.pool, cold.places, cold.balance, pages, source.table.shape[1],
         frames, cold.pool.shape[1], first, KV_HEADS=kv_heads, **sizes_of(cold), num_warps=8,
     )  # fmt: skip
 
@@ -219,7 +219,7 @@ def expand(
     heads, frames = cold.places.shape
     launch(
         _expand_kernel, (len(numbers), 2 * heads), hot.pool, hot.table[slot], cold.table[slot],
-        cold.index, cold.home, cold.pool, cold.places, cold.balance, numbers, out,
+        cold.keys, cold.home, cold.pool, cold.places, cold.balance, numbers, out,
         hot.pool.shape[2], frames, cold.pool.shape[1], out.shape[2], first_hot, end,
         KV_HEADS=heads, **sizes_of(cold), num_warps=4,
     )  # fmt: skip

@@ -1,5 +1,6 @@
 """`codes.py` in PyTorch."""
 
+import math
 from functools import cache
 
 import torch
@@ -15,7 +16,7 @@ def _hadamard(width: int, device: torch.device) -> Tensor:
     matrix = torch.ones(1, 1)
     while len(matrix) < width:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    return (matrix / width**0.5).to(device)
+    return matrix.div(math.sqrt(width)).to(device)
 
 
 def _encode(x: Tensor, bits: int, width: int) -> Tensor:
@@ -41,7 +42,7 @@ def _decode(blocks: Tensor, bits: int, width: int, dim: int) -> Tensor:
     if bits == 4:
         levels = torch.cat([levels << 4, levels & -16], -1) | 8
     scales = blocks[..., size : size + SCALE_BYTES].view(torch.bfloat16).float()
-    return (levels * scales[..., None]) @ _hadamard(width, blocks.device)[:, :dim]
+    return torch.matmul(levels * scales[..., None], _hadamard(width, blocks.device)[:, :dim])
 
 
 def _encode_keys(keys: Tensor, bits: int, cold: ColdKV) -> Tensor:
@@ -70,9 +71,9 @@ def read(cold: ColdKV, frames: Tensor) -> Tensor:
         records = cold.pool.view(torch.int64)[heads, frames].view(torch.uint8)
     if bits == 16:
         plain = records.view(torch.float32 if coding.plain_bytes == 4 else torch.bfloat16)
-        return plain.unflatten(2, (2, PAGE_TOKENS, -1)).movedim(2, 0).float()
+        return torch.unflatten(plain, 2, (2, PAGE_TOKENS, -1)).movedim(2, 0).float()
     split = coding.record_bytes - coding.value_bytes(bits)
-    keys = records[..., :split] if bits == 8 or cold.index is None else cold.index[heads, frames]
+    keys = records[..., :split] if bits == 8 or cold.keys is None else cold.keys[heads, frames]
     values = _decode(records[..., split:], bits, coding.width, coding.dim)
     return torch.stack([decode_keys(keys, bits, cold), values])
 
@@ -83,8 +84,8 @@ def seal(source: PagedKV, cold: ColdKV, slot: int, first: int, count: int) -> No
     pages = source.pool.index_select(-3, source.table[slot, numbers % source.table.shape[1]])
     plain = pages.movedim(-5, -3).flatten(0, -5)  # [heads, pages, 2, 64, dim]
     keys, values = plain.float().unbind(2)
-    if cold.index is not None:
-        cold.index[:, frames] = _encode_keys(keys, 4, cold)
+    if cold.keys is not None:
+        cold.keys[:, frames] = _encode_keys(keys, 4, cold)
     if bits == 16:
         records = plain.flatten(2).view(torch.uint8)
     else:

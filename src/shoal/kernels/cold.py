@@ -76,7 +76,9 @@ class ColdKV(NamedTuple):
 
     coding: Coding
     table: Tensor  # int32 [slots, pages]: the frame of each page of a sequence
-    index: Tensor | None  # uint8 [heads, frames, bytes]: 4-bit keys, always on the device
+    keys: (
+        Tensor | None
+    )  # uint8 [heads, frames, bytes]: the index, at 4 bits and always on the device
     home: Tensor  # uint8 [heads, frames, bytes]: every record; on the host unless it is the pool
     pool: Tensor  # uint8 [heads, places, bytes]: records on the device
     places: Tensor  # int32 [heads, frames]: where in the pool, or -1

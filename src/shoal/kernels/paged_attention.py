@@ -157,7 +157,7 @@ def attend_paged(
         launch(
             _cold_kernel, (tiles * len(batch.spans) if picks is None else rows, _SPLITS, kv_heads),
             queries.heads, *(coded if coded and bits < 16 else (None, None)), batch.spans,
-            batch.positions, picks, cold.table, cold.index, cold.home, cold.pool, cold.places,
+            batch.positions, picks, cold.table, cold.keys, cold.home, cold.pool, cold.places,
             cold.interest, *far, cold.table.shape[1], frames, cold.pool.shape[1], reach.tail,
             reach.dense, reach.picks if reach.recent or picks is not None else 0, tiles,
             SCALE=math.log2(math.e) / dim**0.5, HEADS=heads, GROUP=group, **sizes_of(cold),

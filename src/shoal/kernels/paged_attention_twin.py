@@ -44,8 +44,8 @@ def _attend_page(
             cold.interest[:, frames] = 1.0
         return _attend_last(q, torch.cat([codes_twin.read(cold, frames).flatten(2, 3), near], 2))
 
-    assert cold.index is not None
-    keys, outs = codes_twin.decode_keys(cold.index[:, frames], 4, cold), []
+    assert cold.keys is not None
+    keys, outs = codes_twin.decode_keys(cold.keys[:, frames], 4, cold), []
     for later, query in zip(reversed(range(len(q))), q, strict=True):
         seen, grouped = near[:, :, : near.shape[2] - later], query.unflatten(0, (len(keys), -1))
         picks = selection_twin.pick(grouped, seen[0], keys, frames, reach.picks, cold)
@@ -55,7 +55,7 @@ def _attend_page(
 
 
 def _attend_last(q: Tensor, entries: Tensor) -> Tensor:
-    """Causal attention of the rows whose keys are the last of entries [2, kv_heads, tokens, dim]."""
+    """Causal attention of the rows whose keys end the entries [2, kv_heads, tokens, dim]."""
     (rows, _, dim), (keys, values) = q.shape, entries.chunk(2)
     if rows == 1:  # it sees every key, so a group's heads can stand as rows of their KV head
         grouped = q.view(1, entries.shape[1], -1, dim)

@@ -182,7 +182,7 @@ def pick(
     scores = queries.new_empty(rows, heads, stride, dtype=torch.float32)
     launch(
         _scan_kernel, (tiles * cdiv(width, _SCANNED_PAGES), kv_heads, len(batch.spans)), queries,
-        *coded, batch.spans, cold.table, cold.index, scores, width, frames, reach.tail,
+        *coded, batch.spans, cold.table, cold.keys, scores, width, frames, reach.tail,
         reach.dense, tiles, SCALE=math.log2(math.e) / dim**0.5, HEADS=heads, GROUP=group, DIM=dim,
         WIDTH=cold.coding.width, ENTRY=cold.coding.key_bytes(4), BLOCK_M=block_m,
         PAGES=_SCANNED_PAGES, STRIDE=stride, num_warps=warps, num_stages=stages,

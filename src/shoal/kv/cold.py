@@ -73,7 +73,7 @@ class ColdStore:
         return Traffic(*self._traffic.tolist())
 
     def in_frames(self, frames: Sequence[int]) -> Selection:
-        parts = (self.all.index, self.all.home)
+        parts = (self.all.keys, self.all.home)
         return Selection([part[None] for part in parts if part is not None and len(part)], frames)
 
     def refresh(self, frames: Sequence[int]) -> None:
@@ -106,6 +106,6 @@ class ColdStore:
 def _heads(cold: ColdKV, first: int, count: int) -> ColdKV:
     part = slice(first, first + count)
     return ColdKV(
-        cold.coding, cold.table, None if cold.index is None else cold.index[part], cold.home[part],
+        cold.coding, cold.table, None if cold.keys is None else cold.keys[part], cold.home[part],
         cold.pool[part], cold.places[part], cold.interest[part], cold.balance[part],
     )  # fmt: skip

@@ -36,7 +36,7 @@ class Selection(NamedTuple):
 def upload(values: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Does not wait for the device. PyTorch keeps the pinned source until the copy has run."""
     source = torch.tensor(values, dtype=dtype)
-    return source.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else source
+    return (source.pin_memory() if device.type == "cuda" else source).to(device, non_blocking=True)
 
 
 class HostStore:

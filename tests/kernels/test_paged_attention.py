@@ -1,0 +1,123 @@
+import pytest
+import torch
+
+from shoal.engine.settings import Attend
+from shoal.kernels import attention, selection
+from shoal.kernels.batch import PagedKV, Queries
+from shoal.kernels.cold import Kinds, Moves
+from shoal.kv.capacity import Policy
+from tests.kernels.paged import KV_HEADS, PAGE, filled, random_entries
+from tests.kernels.support import DEVICE, GPU, assert_near, batch_of, randn, tuned, twins
+
+BEST, LATEST = Attend(8 * PAGE, 6 * PAGE), Attend(8 * PAGE, 6 * PAGE, recent=True)  # 3 picks
+ON_A_GPU = [(bits, rule, 128) for bits in (4, 8, 16) for rule in (BEST, LATEST, None)]
+
+
+def random_queries(rows, dim, group=3):
+    heads = KV_HEADS * group
+    return Queries((0.5 * randn(rows, heads, dim)).bfloat16(), randn(rows, heads).abs())
+
+
+def favour(entries, pages):
+    """Make these the clear picks of queries that lean along channel 0, and leave the hot alone."""
+    others = [n for n in range(1, entries.shape[2] - 2) if n not in pages]
+    entries[0, :, others, :, 0] = -8 * entries.shape[4] ** 0.5
+
+
+def attend(ops, layer, queries, batch):
+    kinds = Kinds(sweeping=True, selecting=layer.reach.selects(2**20))
+    return ops.attend_paged(queries, layer.hot, layer.cold, layer.reach, kinds, batch).values()
+
+
+@pytest.mark.parametrize(
+    ("bits", "rule", "dim"),
+    [(4, BEST, 128), (4, LATEST, 32), (8, BEST, 64), (16, None, 80), *ON_A_GPU * GPU],
+)
+def test_a_round_matches_its_twin_across_the_switch_to_selection(bits, rule, dim):
+    sequences, queries = [random_entries(n, dim) for n in (9, 13, 2)], random_queries(9, dim)
+    if rule == BEST:
+        queries.heads[:, :, 0] = 2
+        favour(sequences[0], [1, 3, 6])
+        favour(sequences[1], [2, 7, 9])
+    layer = filled(Policy(bits, rule, resident_pages=20), *sequences)
+    batch = batch_of((0, 8 * PAGE - 2, 4), (1, 12 * PAGE - 1, 2), (2, 63, 2), dead=1, empty_spans=1)
+    ours = attend(tuned, layer, queries, batch)
+    read = layer.cold.interest == 1
+    layer.cold.interest.zero_()
+    assert_near(ours[:8], attend(twins, layer, queries, batch)[:8], 0.01 if bits == 16 else 0.04)
+    assert not ours[8].any()
+    assert read.any() and torch.equal(read, layer.cold.interest == 1)
+
+
+def test_at_16_bits_reading_everything_is_plain_attention():
+    entries, queries = random_entries(13, 64), random_queries(3, 64)
+    table = torch.arange(13, dtype=torch.int32, device=DEVICE)[None]
+    batch = batch_of((0, 12 * PAGE - 1, 3))
+    plain = twins.attend(queries, PagedKV(entries, table), None, True, batch).values()
+    assert_near(attend(twins, filled(Policy(), entries), queries, batch), plain, 1e-5)
+
+
+def test_each_row_and_head_picks_the_pages_that_hold_its_best_keys_and_ties_go_to_the_earliest():
+    entries, queries = random_entries(40, 64), random_queries(3, 64, group=1)
+    entries[0] *= 0.1
+    wanted = {(0, 0): [4, 20, 36], (0, 1): [1, 17, 33], (1, 0): [5, 16, 37], (1, 1): [2, 3, 31]}
+    for (row, head), pages in wanted.items():
+        entries[0, head, pages, row] = 4 * queries.heads[row, head]
+    queries.heads[2] = 0
+    layer, batch = filled(Policy(4, BEST), entries), batch_of((0, 39 * PAGE, 3))
+    hot = attention.attend_hot(queries, layer.hot, layer.reach.tail, batch)
+    coded = selection.code_queries(queries.heads, layer.cold)
+    picks = selection.pick(queries.heads, coded, hot.masses, layer.cold, layer.reach, batch)
+    for (row, head), pages in (wanted | {(2, 0): [1, 2, 3]}).items():
+        assert picks[row, head].tolist() == layer.cold.table[0, pages].tolist()
+
+
+@pytest.mark.parametrize("bits", [4, 8, 16] if GPU else [4])
+@pytest.mark.parametrize("rule", [BEST, LATEST, None] if GPU else [BEST])
+@pytest.mark.parametrize("dim", [64, 128] if GPU else [64])
+def test_a_rows_bits_depend_on_neither_the_other_rows_nor_the_pool(bits, rule, dim):
+    rows, pages = (40, 90) if GPU else (4, 9)
+    rule = rule and rule._replace(dense=(pages - 1) * PAGE)
+    entries, queries = random_entries(pages, dim), random_queries(rows, dim, group=6)
+    start = (pages - 1) * PAGE - rows // 2
+    whole, paging = (filled(Policy(bits, rule, resident_pages=n), entries) for n in (None, 3))
+    together = attend(tuned, whole, queries, batch_of((0, start, rows)))
+    for first, count in [(0, 1), (rows - 1, 1), *[(18, 4), (15, 8), (10, 16)] * GPU]:
+        some = Queries(*(part[first : first + count].clone() for part in queries))
+        apart = attend(tuned, paging, some, batch_of((0, start + first, count)))
+        assert torch.equal(apart, together[first : first + count])
+
+
+@pytest.mark.parametrize(("dim", "rows"), [(128, 70), (32, 3)])
+def test_slabs_and_then_a_chunk_are_attention_over_everything(dim, rows):
+    entries, queries = random_entries(7, dim), random_queries(rows, dim)
+    kv = PagedKV(entries, torch.arange(7, dtype=torch.int32, device=DEVICE)[None])
+    batch = batch_of((0, 5 * PAGE + 30, rows))
+    expected = twins.attend(queries, kv, None, True, batch).values()
+    for ops, tolerance in ((twins, 1e-5), (tuned, 0.01)):
+        earlier = None
+        for slab in (entries[:, :, :3], entries[:, :, 3:5]):
+            earlier = ops.attend_slab(queries.heads, slab.contiguous(), earlier)
+        assert_near(ops.attend_onward(queries, kv, 5, earlier, batch).values(), expected, tolerance)
+
+
+@pytest.mark.parametrize("ahead", [True, False])
+def test_admission_and_fetching_match_their_twins(ahead):
+    entries, results = random_entries(20, 32), []
+    marks = torch.tensor([0, 0, 0, 0.5, 1], device=DEVICE)[torch.randint(5, (4, KV_HEADS, 21))]
+    for ops in (tuned, twins):
+        cold = filled(Policy(4, resident_pages=5), entries).cold
+        cold.home[:, :, 0] = torch.arange(21, device=DEVICE)
+        cold.pool[:, :, 0] = torch.arange(5, device=DEVICE)
+        scores, traffic = torch.zeros_like(cold.interest), torch.zeros(3, device=DEVICE).long()
+        moves = Moves(*(cold.places.new_zeros(KV_HEADS, *shape) for shape in ([5], [5], [])))
+        for interest in marks:
+            cold.interest.copy_(interest)
+            ops.admit(cold, scores, ahead, traffic, moves)
+            ops.fetch(cold, moves)
+        heads, frames = (cold.places >= 0).nonzero(as_tuple=True)
+        assert torch.equal(cold.pool[heads, cold.places[heads, frames]], cold.home[heads, frames])
+        assert len(frames) == KV_HEADS * 5 and not cold.interest.any()
+        results.append((cold.places, scores, traffic))
+    torch.testing.assert_close(*results)
+    assert results[0][2][0] == (marks == 1).sum() and results[0][2].all()
