@@ -12,7 +12,7 @@ from shoal.bench.synthetic_tensors import draft_tensors, target_tensors
 from shoal.checkpoint import open_drafter, open_model
 from shoal.checkpoint.tensors import Encoding
 from shoal.engine import startup
-from shoal.engine.plan import plan_memory
+from shoal.engine.plan import plan_memory, with_host_cache
 from shoal.engine.settings import Settings
 from shoal.errors import ShoalError
 from tests.engine.support import started
@@ -53,27 +53,51 @@ def test_a_large_card_holds_the_whole_context_and_the_drafter_as_stored(xs):
         assert stored <= plan.parts[part] <= 1.03 * stored
 
 
-def test_a_24_gb_card_quantises_the_drafter_and_gives_the_rest_to_the_context(xs):
+def test_a_24_gb_card_holds_the_whole_context_at_4_bits_and_gives_the_rest_to_the_pool(xs):
     plan = plan_for(xs, 23.5)
-    assert plan.shrink_drafter_to is Encoding.Q8_0
-    assert plan.parts["drafter"] == pytest.approx(462_064_896 * 34 / 32, rel=0.02)
-    assert plan.capacity.pool_pages * 64 >= plan.capacity.context >= 32_768
-    assert 23.5 * GIB - plan.nbytes < 64 * XS_KV_BYTES
+    assert (plan.capacity.context, plan.shrink_drafter_to) == (262_144, Encoding.Q4_0)
+    assert plan.approximations == ["4-bit KV", "the best 8,192 tokens past 32,768"]
+    assert plan.parts["key index"] == 4096 * 80 * (64 * 64 + 64 * 2 + 128 * 2)
+    assert plan.paged_bytes == 4096 * 80 * (64 * 64 + 64 * 2)
+    assert plan.parts["KV pool"] > 0.75 * plan.paged_bytes
+    assert 23.5 * GIB - plan.nbytes < plan.paged_bytes / 4096
 
 
-def test_the_drafter_gives_way_only_as_far_as_the_context_asked_for_needs(xs):
-    longest = plan_for(xs, 23.5).capacity.context
-    plans = [plan_for(xs, 23.5, context=tokens) for tokens in (8192, longest, longest + 1)]
-    assert [plan.shrink_drafter_to for plan in plans] == [None, Encoding.Q8_0, Encoding.Q4_0]
+def test_the_drafter_and_the_bits_give_way_only_as_far_as_the_context_needs(xs):
+    plans = [plan_for(xs, 23.5, context=tokens) for tokens in ("8k", "80k", "160k", "256k")]
+    assert [plan.capacity.policy.bits for plan in plans] == [16, 8, 4, 4]
+    encodings = [plan.shrink_drafter_to for plan in plans]
+    assert (encodings[0], encodings[-1]) == (None, Encoding.Q4_0)
+    assert plan_for(xs, 23.5, context="200k").shrink_drafter_to is Encoding.Q8_0
+    assert plans[0].approximations == [] and [plan.paged_bytes for plan in plans[:3]] == [0] * 3
 
 
-def test_a_context_that_does_not_fit_is_refused_with_the_longest_that_does(xs):
-    with pytest.raises(ShoalError, match=r"262,144 tokens needs 3\d\.\d\d GiB.*23\.50") as caught:
-        plan_for(xs, 23.5, context="256k")
+@pytest.mark.parametrize("context", ["48k", "56k", "80k", "88k"])
+def test_the_bits_depend_on_nothing_that_must_not_change_the_answer(xs, context):
+    def bits(drafter=xs[1], gib=23.5, **settings):
+        settings, card = Settings(context=context, **settings), int(23.5 * GIB)
+        plan = plan_memory(xs[0], drafter, settings, gpu=True, budget=int(gib * GIB), card=card)
+        return plan.capacity.policy.bits
+
+    assert bits() == bits(None) == bits(gib=22.5) == bits(max_concurrent=9) == bits(kv_pool="8k")
+
+
+def test_a_small_pool_fits_a_smaller_card_and_needs_pinned_ram(xs):
+    plan = plan_for(xs, 22.5, kv_pool=8192)
+    assert plan.parts["KV pool"] * 32 == plan.paged_bytes
+    assert with_host_cache(plan, Settings(), 9 * GIB).capacity.host_bytes < 2 * GIB
+    with pytest.raises(ShoalError, match=r"1\.29 GiB of pinned RAM, and 1\.00.*--context 203"):
+        with_host_cache(plan, Settings(), 9 * GIB, pinnable=GIB)
+
+
+@pytest.mark.parametrize("settings", [{}, {"kv_bits": 16, "kv_pool": "8k"}])
+def test_a_context_that_does_not_fit_is_refused_with_the_longest_that_does(xs, settings):
+    with pytest.raises(ShoalError, match=r"262,144 tokens needs 22\.\d\d GiB.*21\.90") as caught:
+        plan_for(xs, 21.9, context="256k", **settings)
     longest = int(re.search(r"use --context (\d+)", str(caught.value))[1])
-    assert plan_for(xs, 23.5, context=longest).capacity.context == longest
+    assert plan_for(xs, 21.9, context=longest, **settings).capacity.context == longest
     with pytest.raises(ShoalError):
-        plan_for(xs, 23.5, context=longest + 1)
+        plan_for(xs, 21.9, context=longest + 1, **settings)
 
 
 def test_weights_that_do_not_fit_are_refused_with_the_remedy(xs):

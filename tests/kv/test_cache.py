@@ -1,6 +1,7 @@
 """Whatever was written before, every key that a row may see is the one at its position."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ def cache_for(windows, architecture="laguna", context=CONTEXT):
     layers = tuple(LayerSpec(1, Rope(()), window, 1) for window in windows)
     spec = ModelSpec(architecture, 1, 1, 1, 1, 1e-6, context, layers, False, False)
     capacity = Capacity(SLOTS, context, SLOTS * context // PAGE, CHUNK)
-    return KVCache(spec, capacity, torch.float64, torch.device("cpu"))
+    return KVCache(spec, capacity, SimpleNamespace(kv_type=torch.float64), torch.device("cpu"))
 
 
 def run_pass(layers, windows, slot, start, rows, kept):
@@ -36,16 +37,14 @@ def run_pass(layers, windows, slot, start, rows, kept):
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("window", [1, 63, 64, 65, 66, 512])
 def test_chunks_and_rounds_of_several_sequences_never_disturb_a_key_in_view(window, seed):
-    choose, windows = random.Random(seed), [None, window, window, 130, None]
+    choose, windows = random.Random(seed), [window, window, 130]
     cache, lengths = cache_for(windows), [0] * SLOTS
-    pages = choose.sample(range(SLOTS * CONTEXT // PAGE), SLOTS * CONTEXT // PAGE)
-    for slot in range(SLOTS):
-        cache.assign(slot, pages[slot::SLOTS])
     for _ in range(60):
         slot = choose.randrange(SLOTS)
         start = lengths[slot] if lengths[slot] + CHUNK <= CONTEXT else 0
         if choose.random() < 0.4:
-            kept = rows = choose.choice([CHUNK, PAGE - start % PAGE, choose.randint(1, CHUNK)])
+            rows = choose.choice([CHUNK, PAGE - start % PAGE, choose.randint(1, CHUNK)])
+            kept = rows = min(rows, CHUNK - start % CHUNK)
             layers = cache.for_prefill(slot, start, start + rows)
         else:
             rows = choose.choice([SPAN, choose.randint(1, SPAN)])
@@ -66,4 +65,4 @@ def test_rings_do_not_grow_with_the_context():
     assert (
         short.ring_bytes == long.ring_bytes == (SLOTS * (512 + PAGE + SPAN) + CHUNK) * entry_bytes
     )
-    assert long.pool_bytes == SLOTS * 65536 * entry_bytes
+    assert long.full.cold.all.pool.nbytes == SLOTS * 65536 * entry_bytes

@@ -1,6 +1,7 @@
 """Pages and rings go to the host and come back bit for bit."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -52,7 +53,7 @@ def test_a_snapshot_survives_the_longest_round_and_block_past_the_sequences_end(
     def cache(architecture, windows):
         layers = tuple(LayerSpec(1, Rope(()), window, 1) for window in windows)
         spec = ModelSpec(architecture, 1, 1, 1, 1, 1e-6, 1024, layers, False, False)
-        return KVCache(spec, Capacity(2, 1024, 1, 128), torch.float64, CPU)
+        return KVCache(spec, Capacity(2, 1024, 1, 128), SimpleNamespace(kv_type=torch.float64), CPU)
 
     target, drafter = cache("laguna", [None, window, window]), cache("dflash", [window, None])
     storage, pages = TensorStorage(target, drafter, 2**20, CPU), length // PAGE

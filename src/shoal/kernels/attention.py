@@ -78,8 +78,9 @@ def _attend_kernel(
     peak, total = tl.full((BLOCK_M,), -1e30, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
     acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     if earlier is not None:
-        peak, total = tl.load(earlier_masses + index, live, 0.0), total + 1
-        acc = tl.load(earlier + index[:, None] * DIM + d, live[:, None] & (d < DIM), 0.0)
+        resumed = live & (floor > 0)
+        peak, total = tl.load(earlier_masses + index, resumed, -1e30), resumed.to(tl.float32)
+        acc = tl.load(earlier + index[:, None] * DIM + d, resumed[:, None] & (d < DIM), 0.0)
     for number in range(first_page, end_page, STRIDE):
         at = keys_at + next_page.to(tl.int64) * (PAGE_TOKENS * DIM)
         next_page = tl.load(table + (number + STRIDE) % table_width)
@@ -223,5 +224,7 @@ def attend_onward(
     """Finish a prefill chunk's attention, given that over the pages before `first_page`."""
     rows, heads, dim = queries.heads.shape
     out = Operand.empty(rows, heads * dim, batch.counters)
+    unread = out.planes.new_empty(1, dtype=torch.float32)  # spares a second, slow compilation
+    earlier = earlier or Partial(unread, unread)
     _launch_attend(queries, kv, batch, out, window=None, floor=first_page, earlier=earlier)
     return out

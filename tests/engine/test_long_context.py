@@ -1,0 +1,85 @@
+"""Quantised, selected and paged KV, through the whole engine."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from shoal.speculation.replay import Replay
+from tests.builders.folders import write_laguna, write_llama
+from tests.engine.support import VOCAB, generate, random_tokens, started
+from tests.models.comparison import Comparison, route_freely_only_last
+
+
+def short_chunks(plan):
+    return replace(plan, capacity=plan.capacity._replace(chunk_tokens=192))
+
+
+def logprobs_of(reply):
+    return [row.logprob for row in reply.logprobs]
+
+
+@pytest.mark.parametrize(("bits", "attend"), [(4, 512), (8, "recent:512"), (16, 512)])
+def test_neither_drafts_nor_the_pool_change_a_reply_that_outgrows_dense_attention(
+    model, drafter, device, bits, attend
+):
+    gpu, prompt, replies = device == "cuda", random_tokens(440), []
+    ask = partial(generate, max_tokens=600 if gpu else 150, temperature=1, seed=3, logprobs=5)
+    settings = {"context": 1280, "kv_bits": bits, "attend": attend, "draft": drafter}
+    for pool, residency, drafts in [("auto", "draft", 7), (64, "lru", 15), (320, "draft", 40)]:
+        with started(model, device, kv_pool=pool, residency=residency, **settings) as engine:
+            if not replies:
+                replies.append(ask(engine, prompt))
+            replies.append(ask(engine, prompt, Replay(prompt + replies[0].tokens, drafts, VOCAB)))
+            assert all(engine.traffic()) == (pool != "auto")
+    for reply in replies[1:]:
+        assert reply.tokens == replies[0].tokens and len(set(reply.accepted)) > 4
+        assert reply.logprobs == replies[0].logprobs or not gpu
+    with started(model, device, context=1280, kv_bits=16, attend="all") as engine:
+        exact = logprobs_of(ask(engine, prompt))
+    assert logprobs_of(replies[0]) != pytest.approx(exact, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [partial(write_laguna, layers=5, edit=route_freely_only_last), partial(write_llama, layers=2)],
+    ids=["laguna", "llama"],
+)
+def test_exact_settings_with_an_eighth_of_the_context_in_the_pool_match_transformers(
+    write, device, tmp_path, record_property
+):
+    folder, settings = write(tmp_path), {"kv_bits": 16, "attend": "all", "kv_pool": 256}
+    with started(folder, device, replan=short_chunks, context=2048, **settings) as engine:
+        comparison = Comparison(engine, folder, device)
+        comparison.check_prefill(record_property, [1700])
+        comparison.check_decode(record_property, 1970, count=24)
+        assert engine.traffic().misses > 0.7 * engine.traffic().reads > 0
+
+
+def test_a_fast_prefill_is_exact_within_its_window_and_reads_everything_at_the_end(
+    tmp_path, device
+):
+    folder, tokens, scores = write_llama(tmp_path, layers=1), random_tokens(3000), {}
+    for mode in ("exact", "fast"):
+        settings = {"context": 3072, "attend": 256, "prefill": mode}
+        with started(folder, device, replan=short_chunks, **settings) as engine:
+            scores[mode] = engine.score(tokens)
+            assert ("fast prefill" in engine.summary) == (mode == "fast")
+    same = [a == b for a, b in zip(*scores.values(), strict=True)]
+    # With one layer, keys do not depend on attention, so only the bounded chunks can differ.
+    assert all(same[:384]) and not any(same[384:768:16]) and all(same[-2048:])
+
+
+@pytest.mark.parametrize("bits", [4, 16])
+def test_a_prefix_that_returns_from_the_host_gives_the_bits_it_gave_before(model, device, bits):
+    prompts = [random_tokens(900, seed) for seed in range(3)]
+    settings = {"context": 1024, "kv_bits": bits, "attend": 512, "kv_pool": 256}
+    with started(model, device, **settings) as engine:
+        ask = partial(generate, engine, max_tokens=8, logprobs=5, reuse=True)
+        ask(prompts[0])
+        resident = ask(prompts[0])
+        ask(prompts[1]), ask(prompts[2])
+        assert all(
+            page.frame < 0 for page in engine._scheduler.prefixes.find(prompts[0], False).pages
+        )
+        assert ask(prompts[0]).logprobs == resident.logprobs
