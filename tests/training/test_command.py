@@ -135,10 +135,15 @@ def test_a_run_is_resumed_only_with_its_own_settings(train, tmp_path):
     assert train(*args, "--epochs", 2)["steps"] == 2
 
 
-def test_a_drafter_of_a_later_format_is_refused(train, model, tmp_path):
+def test_a_folder_of_text_may_hold_the_output(train, tmp_path):
     (tmp_path / "text").mkdir()
     (tmp_path / "text/a.txt").write_text("Some words to continue")
-    assert train(*SHAPE, "--epochs", 1, data=tmp_path / "text")["answers"] == 1
+    for _ in range(2):
+        assert train(*SHAPE, "--epochs", 1, data=tmp_path / "text", out="text/out")["answers"] == 1
+
+
+def test_a_drafter_of_a_later_format_is_refused(train, model, tmp_path):
+    train(*SHAPE, "--epochs", 1, "--batch", 19, "--bulk", 20, "--max-tokens", 2)
     path = tmp_path / "out/config.json"
     config = json.loads(path.read_text())
     assert config["shoal"]["format_version"] == 1

@@ -73,7 +73,7 @@ def train_draft(
     answering = Answering(max_tokens, temperature, think, raw)
     shape = Shape(layers, taps, heads, mlp_width, block)
     recipe = Recipe(answering, shape, start_from, epochs, batch, anchors, learning_rate, seed)
-    prompts = _read(data, raw)
+    prompts = _read(data, out, raw)
 
     from shoal.engine.device import choose_device, ran_out_of_memory
     from shoal.training.trainer import Trainer
@@ -105,12 +105,12 @@ def train_draft(
     write_answer(f"Wrote {report.nbytes / 1e6:.2f} MB to {out}. Give that to --draft.\n")
 
 
-def _read(data: Path, raw: bool) -> list[Prompt]:
+def _read(data: Path, out: Path, raw: bool) -> list[Prompt]:
     from shoal.bench.prompts import read_prompts
     from shoal.training.passages import read_passages
 
     if data.is_dir():
-        return list(read_passages(data))
+        return list(read_passages(data, without=out))
     prompts: list[Prompt] = []
     for prompt in read_prompts(data):
         if not raw:

@@ -20,11 +20,14 @@ _MARKS = {  # UTF-32's starts with UTF-16's
 }
 
 
-def read_passages(folder: Path) -> list[str]:
-    """From every text file under the folder, in a fixed order. Hidden ones are left out."""
+def read_passages(folder: Path, without: Path | None = None) -> list[str]:
+    """From every text file under the folder, in a fixed order. Hidden ones are left out.
+
+    So is the folder `without`, where a run's own output would change the data that it resumes on.
+    """
     passages: list[str] = []
     skipped = []
-    for path in _files(folder):
+    for path in _files(folder, without and without.resolve()):
         text = _text(path)
         if text is None:
             skipped.append(path)
@@ -40,9 +43,10 @@ def read_passages(folder: Path) -> list[str]:
     return passages
 
 
-def _files(folder: Path) -> Iterator[Path]:
+def _files(folder: Path, without: Path | None) -> Iterator[Path]:
     for parent, folders, files in os.walk(folder):
-        folders[:] = sorted(name for name in folders if name[0] != "." and name != "__pycache__")
+        shown = (name for name in folders if name[0] != "." and name != "__pycache__")
+        folders[:] = sorted(name for name in shown if Path(parent, name).resolve() != without)
         yield from (Path(parent, name) for name in sorted(files) if name[0] != ".")
 
 
