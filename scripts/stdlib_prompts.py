@@ -61,9 +61,12 @@ def functions() -> Iterator[tuple[Function, str]]:
     root = Path(sysconfig.get_paths()["stdlib"])
     for path in sorted(root.rglob("*.py")):
         if LEFT_OUT.isdisjoint(path.relative_to(root).parts):
-            with tokenize.open(path) as file:
-                source = file.read()
-            module, lines = ast.parse(source), source.split("\n")
+            try:
+                with tokenize.open(path) as file:
+                    source = file.read()
+                module, lines = ast.parse(source), source.split("\n")
+            except (OSError, SyntaxError, ValueError):  # distributions add files, and links to none
+                continue
             members = [m for c in module.body if isinstance(c, ast.ClassDef) for m in c.body]
             for node in (*module.body, *members):
                 if isinstance(node, Function):
