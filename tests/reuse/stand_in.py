@@ -28,6 +28,8 @@ def reply_to(prompt, count):
 class Arrays:
     """A `Storage`. What it copies out of the pool it spoils, so that a late read shows."""
 
+    block_bytes = 8 * PAGE
+
     def __init__(self, slots, frames, host_blocks, context=1024, sliding=True):
         self.host_blocks, self.sliding, self.pages_loaded = host_blocks, sliding, 0
         self.pool, self.host = (np.full((n, PAGE), STALE) for n in (frames, host_blocks))
@@ -50,6 +52,18 @@ class Arrays:
     def load_pages(self, frames, blocks):
         self.pool[frames], self.host[blocks] = self.host[blocks], STALE
         self.pages_loaded += len(frames)
+
+    def copy_pages(self, frames, blocks):
+        self.host[blocks] = self.pool[frames]
+
+    def copy_blocks(self, sources, blocks):
+        self.host[blocks] = self.host[sources]
+
+    def fence(self):
+        return lambda: None
+
+    def view(self, block):
+        return self.host[block].view(np.uint8).data
 
     def kept_rings(self, drafter):
         return [0] * self.sliding + [1] * drafter

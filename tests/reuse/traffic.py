@@ -43,9 +43,10 @@ def assert_nothing_leaked(engine):
     assert engine.pages_in_use == 0
     while prefixes.drop_one():
         pass
-    for free in (prefixes.pages.frames, prefixes.pages.blocks):
+    pages = prefixes.pages
+    for free, usable in ((pages.frames, engine.pages_total), (pages.blocks, pages.host_blocks)):
         numbers = free.take(len(free))
-        assert numbers == list(range(free.size))
+        assert numbers == list(range(free.size - usable, free.size))
         free.give(numbers)
 
 

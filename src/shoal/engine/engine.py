@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence as Tokens
 from numbers import Integral
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -15,13 +16,17 @@ from shoal.engine.plan import MemoryPlan
 from shoal.engine.request import FinishReason, Request, TokenLogprobs, Update
 from shoal.engine.rounds import Outcome, Span, kinds_of
 from shoal.engine.runner import Runner
-from shoal.engine.scheduler import Limits, Scheduler, Sequence
+from shoal.engine.scheduler import SAVE_EVERY_CHUNKS, Limits, Scheduler, Sequence
 from shoal.errors import PromptTooLongError, ShoalError
 from shoal.kernels.batch import MAX_ROUND_ROWS, MAX_SPAN_ROWS, PAGE_TOKENS
 from shoal.kv.capacity import EXACT_TOKENS
 from shoal.kv.cold import Traffic
 from shoal.speculation.proposer import NoDrafts
 from shoal.speculation.speculator import RoundCost, Speculator
+
+if TYPE_CHECKING:
+    from shoal.kv.disk import Fingerprints
+    from shoal.kv.folder import Folder
 
 
 class Engine:
@@ -40,6 +45,7 @@ class Engine:
         self._updates: list[Update] = []
         self._in_flight: list[Sequence] = []
         self._cost: RoundCost | None = None  # of the round in flight, with its start for a time
+        self._mid_step = False  # and so it stays after a fault
 
     @property
     def busy(self) -> bool:
@@ -56,6 +62,20 @@ class Engine:
     def traffic(self) -> Traffic:
         """Since start-up. A pool that holds everything counts none."""
         return self.runner.cache.full.cold.traffic()
+
+    def use_disk(self, folder: Folder, fingerprints: Fingerprints) -> None:
+        """Keep prefixes across restarts. Call before any request."""
+        from shoal.kv.disk import Disk  # its locks are not there on every platform
+
+        scheduler = self._scheduler
+        interval = -(-SAVE_EVERY_CHUNKS * scheduler.limits.chunk_tokens // PAGE_TOKENS)
+        storage = self.runner.storage
+        scheduler.disk = Disk(folder, fingerprints, scheduler.prefixes, storage, interval)
+
+    def offload(self) -> None:
+        """Move cached pages to the host, as other requests would by taking the pool, and wait."""
+        self._scheduler.pages.offload()
+        self.runner.storage.fence()()
 
     def check(self, request: Request) -> None:
         """Refuse a request that cannot be served."""
@@ -79,7 +99,7 @@ class Engine:
     def cancel(self, request: Request) -> None:
         self._updates = [update for update in self._updates if update.request is not request]
         if request in self._sequences:
-            self._scheduler.remove(self._sequences.pop(request))
+            self._scheduler.remove(self._sequences.pop(request), sound=not self._mid_step)
 
     def step(self) -> list[Update]:
         """Read the round in flight and start the next, which runs while the caller makes text."""
@@ -114,6 +134,9 @@ class Engine:
         if hasattr(self, "runner"):
             if self._in_flight:
                 self.runner.finish_round()
+            if disk := self._scheduler.disk:
+                self._scheduler.disk = None
+                disk.close(sound=not self._mid_step)
             gpu = self.runner.device.type == "cuda"
             self.runner.storage.close()
             del self.runner.executor, self.runner
@@ -137,13 +160,16 @@ class Engine:
         self._scheduler.waiting.append(sequence)
 
     def _advance(self) -> None:
+        broken, self._mid_step = self._mid_step, True
         self._finish_round()
         while sequence := self._scheduler.admit():
-            sequence.started_at, masked = time.perf_counter(), bool(sequence.request.constraint)
+            sequence.started_at = time.perf_counter() - sequence.disk_s
+            masked = bool(sequence.request.constraint)
             self.runner.sampler.assign(sequence.slot, sequence.params, sequence.tokens, masked)
         if chunk := self._scheduler.next_chunk():
             self._prefill(*chunk)
         self._start_round(timed=chunk is None)
+        self._mid_step = broken
 
     def _prefill(self, sequence: Sequence, end: int) -> None:
         start, tokens = sequence.cached, sequence.tokens

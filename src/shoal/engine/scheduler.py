@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from shoal.engine.params import SamplingParams
 from shoal.engine.request import Request
 from shoal.kv.pages import Page, Storage
 from shoal.kv.prefixes import Match, Prefixes
 from shoal.speculation.proposer import Proposer
+
+if TYPE_CHECKING:
+    from shoal.kv.disk import Disk
 
 SAVE_EVERY_CHUNKS = 2  # bounds what an edit in the middle of a conversation recomputes
 REWRITTEN_TOKENS = 8  # at a prompt's end, which a template may render otherwise in the next turn
@@ -34,6 +37,7 @@ class Sequence:
     parked: bool = False  # it keeps its slot, and so its rings, but its pages may leave the pool
     saved: int = 0  # tokens in the last prefix that it took from the cache or gave to it
     started_at: float = 0.0
+    disk_s: float = 0.0  # that it waited for its prefix to be read
 
     @property
     def decoding(self) -> bool:
@@ -63,6 +67,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first, which puts the parked last
         self.prefixes = Prefixes(limits.pages, limits.page_tokens, storage)
         self.pages = self.prefixes.pages
+        self.disk: Disk | None = None
         self._free_slots = list(reversed(range(limits.slots)))
         self._pool_is_short = False  # and will be until a sequence leaves
 
@@ -76,7 +81,11 @@ class Scheduler:
         if sum(self._pages_for(s.limit) for s in (*self.running, sequence)) > self.pages.capacity:
             return None
         drafter, match = sequence.proposer.uses_drafter, Match(None, (), "reuse is off")
-        if self._reuses(sequence):
+        if self.disk and self._reuses(sequence):
+            if not (found := self.disk.find(sequence.tokens, drafter, idle=not self.running)):
+                return None
+            match = found
+        elif self._reuses(sequence):
             match = self.prefixes.find(sequence.tokens, drafter)
         if not self._fits(sequence, match.pages):
             self._pool_is_short = True
@@ -86,17 +95,23 @@ class Scheduler:
         sequence.slot = self._free_slots.pop()
         sequence.pages = self.prefixes.resume(match, sequence.slot, drafter)
         sequence.cached = sequence.saved = len(sequence.pages) * self.limits.page_tokens
+        fetched = sum(page.frame < 0 for page in sequence.pages)
         self._pin(sequence)
         if sequence.pages:
             self._storage.reopen(sequence.slot, len(sequence.pages))
         stats = sequence.request.stats
         stats.cached_tokens = stats.prefilled_tokens = sequence.cached
-        stats.cache_note = match.why
+        sequence.disk_s = match.disk_s
+        stats.disk_tokens = match.disk_pages * self.limits.page_tokens
+        stats.host_tokens = max(fetched - match.disk_pages, 0) * self.limits.page_tokens
+        stats.cache_note = f"read from disk; {match.why}" if match.disk_pages else match.why
         return sequence
 
     def remove(self, sequence: Sequence, sound: bool = True) -> None:
         """What it has computed stays cached, unless a fault may have left its rings unsound."""
         self._pool_is_short = False
+        if self.disk:
+            self.disk.abandon(sequence.tokens)
         if sequence.slot < 0:
             self.waiting.remove(sequence)
         else:
@@ -183,7 +198,10 @@ class Scheduler:
         if pages * self.limits.page_tokens > sequence.saved and self._reuses(sequence):
             sequence.saved = pages * self.limits.page_tokens
             drafter = sequence.proposer.uses_drafter
-            self.prefixes.add(sequence.tokens, sequence.pages[:pages], sequence.slot, drafter)
+            whole = sequence.pages[:pages]
+            prefix = self.prefixes.add(sequence.tokens, whole, sequence.slot, drafter)
+            if prefix and self.disk:
+                self.disk.offer(prefix)
 
     def _reuses(self, sequence: Sequence) -> bool:
         return sequence.request.reuse and self._storage.host_blocks > 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 from os import PathLike
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from shoal.errors import ShoalError
@@ -72,6 +73,10 @@ class Settings:
     cache_ram: int | str | None = _setting(
         None, "RAM for reusable prefixes; 0 reuses none. Default: a quarter of what is free."
     )
+    cache_dir: str | PathLike[str] | None = _setting(  # noqa: RUF009
+        None, "A folder that keeps prefixes across restarts. Default: none are kept."
+    )
+    cache_disk: int | str = _setting("32GiB", "Cap on what --cache-dir holds.")
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | PathLike):
@@ -89,7 +94,9 @@ class Settings:
         if self.residency not in ("draft", "lru"):
             raise ShoalError(f"--residency is {self.residency!r}. Use draft or lru.")
         _ = self.context_tokens, self.vram_bytes, self.cache_ram_bytes, self.fixed_drafts
-        _ = self.fixed_kv_bits, self.pool_tokens, self.attended
+        if self.cache_path and self.cache_ram_bytes == 0:
+            raise ShoalError("--cache-dir needs reuse, which --cache-ram 0 turns off. Drop one.")
+        _ = self.cache_disk_bytes, self.fixed_kv_bits, self.pool_tokens, self.attended
 
     @property
     def context_tokens(self) -> int | None:
@@ -102,6 +109,18 @@ class Settings:
     @property
     def cache_ram_bytes(self) -> int | None:
         return None if self.cache_ram is None else parse_bytes("--cache-ram", self.cache_ram)
+
+    @property
+    def cache_path(self) -> Path | None:
+        if self.cache_dir is None:
+            return None
+        if not isinstance(self.cache_dir, str | PathLike) or not self.cache_dir:
+            raise ShoalError(f"--cache-dir is {self.cache_dir!r}. Give the path of a folder.")
+        return Path(self.cache_dir).expanduser().absolute()
+
+    @property
+    def cache_disk_bytes(self) -> int:
+        return parse_bytes("--cache-disk", self.cache_disk, least=1)
 
     @property
     def fixed_kv_bits(self) -> int | None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from itertools import cycle, islice
 from os import PathLike
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -19,6 +21,7 @@ from shoal.engine.device import (
     total_bytes,
 )
 from shoal.engine.engine import Engine
+from shoal.engine.fingerprints import fingerprint
 from shoal.engine.plan import MemoryPlan, plan_memory, with_host_cache
 from shoal.engine.runner import Runner
 from shoal.engine.settings import Settings
@@ -33,11 +36,14 @@ from shoal.models.weights import Weights
 from shoal.progress import Progress, silent
 from shoal.speculation.speculator import Speculator
 
+if TYPE_CHECKING:
+    from shoal.kv.folder import Folder
+
 _DESKTOP_BYTES = 256 * 2**20  # left for whatever else draws on the card, unless --vram says
 
 
 def start_engine(checkpoint: Checkpoint, settings: Settings, progress: Progress = silent) -> Engine:
-    device = choose_device(settings.device)
+    device, folder = choose_device(settings.device), _open_folder(settings)
     gpu, budget = device.type == "cuda", _budget(device, settings.vram_bytes)
     name = drafter_name(checkpoint, settings)
     drafter = open_drafter(name, checkpoint.spec, progress) if name else None
@@ -67,7 +73,16 @@ def start_engine(checkpoint: Checkpoint, settings: Settings, progress: Progress 
             f"Memory ran out while {checkpoint.name} was starting, though "
             f"{budget / 2**30:.1f} GiB was free before. Close other programs, or lower --context."
         ) from None
-    return Engine(runner, speculator, checkpoint.text, plan, _summary(drafter, plan, device))
+    engine = Engine(runner, speculator, checkpoint.text, plan, _summary(drafter, plan, device))
+    if folder:
+        from shoal.kv.disk import Fingerprints
+
+        target, extra = fingerprint(checkpoint, device.type, runner.cache.fingerprint()), b""
+        if drafter:
+            extra = fingerprint(drafter, plan.shrink_drafter_to, runner.draft_cache.fingerprint())
+        engine.use_disk(folder, Fingerprints(target, extra))
+        engine.summary += f", {settings.cache_disk_bytes / 2**30:.1f} GiB in {folder.path}"
+    return engine
 
 
 def drafter_name(checkpoint: Checkpoint, settings: Settings) -> str | PathLike[str] | None:
@@ -99,6 +114,16 @@ def _calibrate(runner: Runner, checkpoint: Checkpoint) -> None:
         known = [token for token in ids if token < checkpoint.spec.vocab] or [0]
         count = min(calibration.TOKENS, runner.capacity.chunk_tokens)
         runner.calibrate(list(islice(cycle(known), count)))
+
+
+def _open_folder(settings: Settings) -> Folder | None:
+    if settings.cache_path is None:
+        return None
+    if os.name != "posix":
+        raise ShoalError("--cache-dir needs Linux, WSL2 or macOS. Leave it unset.")
+    from shoal.kv.folder import Folder
+
+    return Folder(settings.cache_path, settings.cache_disk_bytes)
 
 
 def _budget(device: torch.device, vram: int | None) -> int:

@@ -48,6 +48,7 @@ class KVCache:
         }
         self.full = FullLayers(self._windows.count(0), spec, capacity, ops, new_pool, device)
         self.layers = self.for_round(Kinds())
+        self._capacity = capacity
 
     @property
     def reach(self) -> int:
@@ -57,6 +58,14 @@ class KVCache:
     @property
     def ring_bytes(self) -> int:
         return sum(rings.pool.nbytes for rings in self._rings.values())
+
+    def fingerprint(self) -> bytes:
+        """What decides the bits and layout of pages and snapshots, but for the model and tokens."""
+        cold, windows = self.full.cold.all, self._windows
+        policy = self._capacity.policy._replace(resident_pages=None, look_ahead=True)
+        rings = [window and 1 + windows.index(window) for window in windows]
+        form = policy, self._capacity.chunk_tokens, cold.coding, cold.keys is None, rings
+        return repr(form).encode() + cold.balance.cpu().numpy().tobytes()
 
     def assign(self, slot: int, frames: Sequence[int], first: int = 0) -> None:
         """Fill a slot's page table from entry `first` on: in place, since graphs point at it."""

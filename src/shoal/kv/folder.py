@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shoal.errors import ShoalError
 
@@ -34,6 +35,7 @@ _LOCK_WAIT_S = 30.0
 log = logging.getLogger("shoal")
 
 Blocks = Sequence[memoryview]
+Tokens = Sequence[int] | NDArray[np.int32]
 
 
 class Entry(NamedTuple):
@@ -52,7 +54,7 @@ class Entry(NamedTuple):
         return Entry(self.pages, _hash(self.key + b"rings" + drafter), "rings")
 
 
-def chain(fingerprint: bytes, tokens: Sequence[int] | np.ndarray, page_tokens: int) -> list[Entry]:
+def chain(fingerprint: bytes, tokens: Tokens, page_tokens: int) -> list[Entry]:
     """The whole pages of a text. Each key covers the fingerprint and every token up to its end."""
     data, size = np.asarray(tokens, "<i4").tobytes(), 4 * page_tokens
     key, entries = _hash(struct.pack("<I", VERSION) + fingerprint), []

@@ -1,11 +1,12 @@
 """Blocks of host memory, and the copies between them and pages on the device.
 
-On a GPU every copy is queued on the stream that runs the passes, and the host never looks at the
-bytes. So nothing waits for a copy, and a frame or block can be given away once its copy is queued.
+On a GPU every copy is queued on the stream that runs the passes, and the engine never looks at the
+bytes. So it waits for no copy, and a frame or block can be given away once its copy is queued.
 """
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -50,6 +51,7 @@ class HostStore:
         self.blocks = most_bytes // self._slab_bytes * self._slab_blocks
         self._allocator = ThreadPoolExecutor(1, "host store")
         self._slabs: list[Future[Tensor]] = []
+        self._growing = threading.Lock()
         if self.blocks:
             size = max(_BATCH_BYTES, block_bytes)  # taken now, so that no copy can fail for it
             self._staging = torch.empty(2, size, dtype=torch.uint8, device=device)
@@ -68,6 +70,22 @@ class HostStore:
         for batch, count in self._batches(selections):
             self._load(batch, blocks[:count])
             blocks = blocks[count:]
+
+    def copy(self, sources: Sequence[int], blocks: Sequence[int]) -> None:
+        """By way of the device, so that it takes its turn among the other copies."""
+        most = self._staging.shape[1] // self._block_bytes
+        for first in range(0, len(blocks), most):
+            part = slice(first, first + most)
+            staged = self._staging[0, : len(blocks[part]) * self._block_bytes]
+            for on_device, on_host in self._runs(staged, sources[part]):
+                on_device.copy_(on_host, non_blocking=True)
+            for on_device, on_host in self._runs(staged, blocks[part]):
+                on_host.copy_(on_device, non_blocking=True)
+
+    def view(self, block: int) -> memoryview:
+        slab, place = divmod(block, self._slab_blocks)
+        first = place * self._block_bytes
+        return self._slab(slab).numpy().data[first : first + self._block_bytes]
 
     def close(self) -> None:
         self._allocator.shutdown(cancel_futures=True)
@@ -116,8 +134,11 @@ class HostStore:
                 first = end
 
     def _slab(self, number: int) -> Tensor:
-        while len(self._slabs) < min(number + 1 + _SLABS_AHEAD, self.blocks // self._slab_blocks):
-            self._slabs.append(self._allocator.submit(_new_slab, self._slab_bytes, self._device))
+        wanted = min(number + 1 + _SLABS_AHEAD, self.blocks // self._slab_blocks)
+        with self._growing:  # the disk tier's threads ask too
+            while len(self._slabs) < wanted:
+                slab = self._allocator.submit(_new_slab, self._slab_bytes, self._device)
+                self._slabs.append(slab)
         return self._slabs[number].result()
 
 

@@ -81,12 +81,13 @@ class Pages:
         self.frames, self.blocks = FreeList(frames), FreeList(storage.host_blocks)
         self._storage, self._reclaim = storage, reclaim
         self._idle: OrderedDict[Page, None] = OrderedDict()  # in the pool, unpinned, oldest first
+        self.host_blocks = storage.host_blocks  # but for those set aside
         self._batch = max(1, min(_BATCH_PAGES, frames // 8, storage.host_blocks // 8))
 
     @property
     def capacity(self) -> int:
         """How many pages sequences may hold. One block stays free for pages to trade places."""
-        return self.frames.size + max(0, self.blocks.size - 1)
+        return self.frames.size + max(0, self.host_blocks - 1)
 
     @property
     def room(self) -> int:
@@ -99,6 +100,20 @@ class Pages:
         while len(pages) < count:
             pages += map(Page, self._take_frames(count - len(pages)))
         return pages
+
+    def new_on_host(self, count: int) -> list[Page]:
+        """Pages that are held once, in free blocks that the caller fills."""
+        return [Page(block=block, pins=0) for block in self.blocks.take(count)]
+
+    def set_aside(self, count: int) -> list[int]:
+        """Blocks that pages and snapshots never get."""
+        self.host_blocks -= count
+        return self.blocks.take(count)
+
+    def offload(self) -> None:
+        """Move the pages that are only cached to the host, as far as it has free blocks."""
+        if self._idle and self.blocks:
+            self._evict(len(self.blocks))
 
     def hold(self, pages: Iterable[Page]) -> None:
         for page in pages:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -16,7 +16,8 @@ class TensorStorage:
     ) -> None:
         self._target, self._drafter, self._cold = target, drafter, target.full.cold
         page_bytes = self._cold.in_frames([]).page_bytes  # 0 if every layer has a window
-        self._host = HostStore(host_bytes, page_bytes or 2**16, device)
+        self.block_bytes, self._device = page_bytes or 2**16, device
+        self._host = HostStore(host_bytes, self.block_bytes, device)
         self.host_blocks = self._host.blocks
 
     def point(self, slot: int, first: int, frames: Sequence[int]) -> None:
@@ -43,6 +44,22 @@ class TensorStorage:
 
     def load_rings(self, slot: int, pages: int, drafter: bool, blocks: Sequence[int]) -> None:
         self._host.load(self._in_rings(slot, pages, drafter), blocks)
+
+    def copy_pages(self, frames: Sequence[int], blocks: Sequence[int]) -> None:
+        self.save_pages(frames, blocks)
+
+    def copy_blocks(self, sources: Sequence[int], blocks: Sequence[int]) -> None:
+        self._host.copy(sources, blocks)
+
+    def fence(self) -> Callable[[], None]:
+        if self._device.type != "cuda":
+            return lambda: None
+        event = torch.cuda.Event(blocking=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event.synchronize
+
+    def view(self, block: int) -> memoryview:
+        return self._host.view(block)
 
     def close(self) -> None:
         self._host.close()
