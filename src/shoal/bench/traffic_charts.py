@@ -35,3 +35,19 @@ def draw_load(reports: Reports, path: Path) -> None:
             axes.margins(y=0.25)
         row[0].legend(frameon=False, loc="upper right", ncols=2)
     figure.savefig(path, dpi=150)
+
+
+def draw_agent(reports: Reports, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 4 * len(reports)), layout="constrained")
+    rows = figure.subplots(len(reports), squeeze=False)
+    for report, [axes] in zip(reports, rows, strict=True):
+        turns = report["turns"]
+        names = [f"{turn['prompt_tokens']:,}\n{turn['source']}" for turn in turns]
+        colours = [_GREY if turn["source"] == "cold" else _BLUE for turn in turns]
+        bars = axes.bar(names, [turn["first_token_s"] for turn in turns], color=colours, log=True)
+        axes.bar_label(bars, fmt="{:.3g}")
+        axes.set(xlabel="prompt tokens, and where they were", ylabel="seconds to the first token")
+        axes.margins(y=0.1)
+    figure.savefig(path, dpi=150)

@@ -3,6 +3,7 @@
 import typer
 
 from shoal.cli.bench.accept import accept
+from shoal.cli.bench.agent import agent
 from shoal.cli.bench.chart import chart
 from shoal.cli.bench.context import context
 from shoal.cli.bench.load import load
@@ -13,6 +14,7 @@ bench = typer.Typer()
 bench.callback(invoke_without_command=True)(speed)
 bench.command()(accept)
 bench.command()(context)
+bench.command()(agent)
 bench.command()(load)
 bench.command()(recall)
 bench.command()(chart)

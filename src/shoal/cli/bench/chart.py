@@ -15,6 +15,7 @@ from shoal.errors import ShoalError
 _DRAWERS = {
     "context": context_chart.draw,
     "recall": recall_chart.draw,
+    "agent": traffic_charts.draw_agent,
     "load": traffic_charts.draw_load,
 }
 _WANTED = f"Give files that --json wrote for one of: shoal bench {', '.join(_DRAWERS)}."
