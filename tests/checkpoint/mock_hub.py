@@ -3,11 +3,22 @@
 import hashlib
 import json
 import re
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+from huggingface_hub import constants
+
 LISTING = re.compile(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?")
 FILE = re.compile(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
+RANGE = re.compile(r"bytes=(\d+)-(\d+)")
+
+
+def point_client_at(monkeypatch, address):
+    endpoint = f"http://127.0.0.1:{address[1]}"
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
 
 
 class MockHub(ThreadingHTTPServer):
@@ -17,6 +28,8 @@ class MockHub(ThreadingHTTPServer):
         self.failures = {}  # file -> status and error code
         self.requests = 0
         self.downloads = []
+        self.ranges = []  # file, first byte, end
+        self.serves_ranges = True
 
     def publish(self, repo, files, revision="main"):
         """`files` is a folder, or a dict from names to bytes."""
@@ -46,6 +59,11 @@ class Handler(BaseHTTPRequestHandler):
         name = match[3]
         if name in self.server.failures or name not in files:
             return self.fail(*self.server.failures.get(name, (404, "EntryNotFound")))
+        if self.server.serves_ranges and (span := RANGE.fullmatch(self.headers.get("Range", ""))):
+            first, end = int(span[1]), int(span[2]) + 1
+            self.server.ranges.append((name, first, end))
+            extent = f"bytes {first}-{end - 1}/{len(files[name])}"
+            return self.send(206, {"Content-Range": extent}, files[name][first:end])
         if self.command == "GET":
             self.server.downloads.append(name)
         etag = hashlib.sha256(files[name]).hexdigest()
@@ -62,7 +80,8 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(key, str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # a client may hang up on a body it does not want
+                self.wfile.write(body)
 
     def log_message(self, *args):
         pass

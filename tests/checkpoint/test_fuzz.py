@@ -73,7 +73,7 @@ def test_odd_values_in_gguf_metadata(subject, tmp_path, monkeypatch):
     for _ in range(TRIALS):
         metadata = gguf_file.Fields(path, with_odd_value(header.metadata.values, rng))
         odd = gguf_file.Header(metadata, header.entries, header.data_start)
-        monkeypatch.setattr(gguf_file, "read_header", lambda _, odd=odd: odd)
+        monkeypatch.setattr(gguf_file, "read_header", lambda *_, odd=odd: odd)
         refused += is_refused(opener, path)
     assert 0 < refused < TRIALS
 

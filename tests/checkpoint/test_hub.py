@@ -3,48 +3,16 @@
 import os
 import shutil
 import socket
-import threading
 from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
 from shoal.checkpoint import open_drafter, open_model
 from tests.builders.folders import write_llama
 from tests.builders.ggufs import write_gguf
-from tests.checkpoint.mock_hub import MockHub
+from tests.checkpoint.mock_hub import point_client_at
 from tests.checkpoint.support import SMALL_LLAMA, refusal, update_json
-
-
-def point_client_at(monkeypatch, address):
-    endpoint = f"http://127.0.0.1:{address[1]}"
-    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-    template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    server, resolve = MockHub(), socket.getaddrinfo
-
-    def loopback_only(host, *args, **kwargs):
-        assert host == "127.0.0.1"
-        return resolve(host, *args, **kwargs)
-
-    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
-    monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    point_client_at(monkeypatch, server.server_address)
-    huggingface_hub.close_session()  # a client that exists has already read the proxy settings
-    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-    yield server
-    server.shutdown()
-    server.server_close()
-    huggingface_hub.close_session()
 
 
 def test_only_the_needed_files_are_downloaded_and_only_once(hub, tmp_path):

@@ -15,8 +15,9 @@ A drafter has no `token_embd` or `output`, and adds `fc`, `hidden_norm` and, wit
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from shoal.checkpoint.spec import DraftSpec, ModelSpec
@@ -47,8 +48,12 @@ class Checkpoint:
     name: str  # as the user gave it
     spec: ModelSpec
     tensors: Mapping[str, StoredTensor]
-    text: TextConfig
     drafter: str | None  # the name of its own drafter, where one is known
+    read_text: Callable[[], TextConfig] = field(repr=False, compare=False)
+
+    @cached_property
+    def text(self) -> TextConfig:
+        return self.read_text()
 
 
 @dataclass(frozen=True)

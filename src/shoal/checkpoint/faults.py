@@ -5,6 +5,7 @@ import reprlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from shoal.checkpoint.files import ON_DISK, Files
 from shoal.checkpoint.tensors import Extent
 from shoal.errors import ShoalError
 
@@ -29,11 +30,11 @@ def damaged(path: Path, cause: str) -> ShoalError:
     return ShoalError(f"{path} is damaged: {cause}. {replacement(path)}")
 
 
-def cut_off(path: Path, needed: int) -> ShoalError:
+def cut_off(path: Path, size: int, needed: int) -> ShoalError:
     if needed > MAX_FILE_BYTES:
         return damaged(path, "its header claims more than 4 TiB of data")
     return ShoalError(
-        f"{path} is cut off: it has {path.stat().st_size:,} bytes and needs at least {needed:,}. "
+        f"{path} is cut off: it has {size:,} bytes and needs at least {needed:,}. "
         + replacement(path)
     )
 
@@ -43,11 +44,11 @@ def replacement(path: Path) -> str:
     return f"Delete {path.resolve() if path.is_symlink() else 'it'} and download it again."
 
 
-def refuse_placeholder(path: Path) -> None:
+def refuse_placeholder(path: Path, files: Files = ON_DISK) -> None:
     """Refuse what a failed download or a clone leaves in the place of a file."""
-    if not path.is_file():
+    if not files.is_regular(path):
         raise ShoalError(f"{path} is missing or is not a regular file. Download it again.")
-    with path.open("rb") as file:
+    with files.open(path) as file:
         start = file.read(64).lower()
     if start.startswith(b"version https://git-lfs"):
         raise ShoalError(
@@ -59,12 +60,12 @@ def refuse_placeholder(path: Path) -> None:
         )
 
 
-def check_extents(path: Path, extents: Mapping[str, Extent]) -> None:
+def check_extents(path: Path, size: int, extents: Mapping[str, Extent]) -> None:
     """Every tensor lies inside the file and apart from the others, so sizes can be trusted."""
     ordered = sorted(extents.items(), key=lambda item: item[1][1:])
     for (first, before), (second, after) in itertools.pairwise(ordered):
         if before.offset + before.nbytes > after.offset:
             raise damaged(path, f"the bytes of {shown(first)} run into those of {shown(second)}")
     needed = max((extent.offset + extent.nbytes for extent in extents.values()), default=0)
-    if needed > path.stat().st_size:
-        raise cut_off(path, needed)
+    if needed > size:
+        raise cut_off(path, size, needed)

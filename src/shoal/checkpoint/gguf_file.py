@@ -20,6 +20,7 @@ from shoal.checkpoint.faults import (
     shown,
 )
 from shoal.checkpoint.fields import Fields
+from shoal.checkpoint.files import ON_DISK, Files
 from shoal.checkpoint.tensors import Encoding, Extent, StoredTensor
 from shoal.errors import ShoalError
 
@@ -70,7 +71,7 @@ class Cursor:
                 raise self.absurd(self.at, "bytes", MAX_HEADER_BYTES)
             self.data += self.file.read(self.at - len(self.data) + READ_BYTES)
             if self.at > len(self.data):
-                raise cut_off(self.path, self.at)
+                raise cut_off(self.path, len(self.data), self.at)
         return start
 
     def absurd(self, count: int, what: str, limit: int) -> ShoalError:
@@ -120,9 +121,9 @@ class Cursor:
         return Entry(name, shape, self.integer("I"), self.integer("Q"))
 
 
-def read_header(path: Path) -> Header:
-    refuse_placeholder(path)
-    with path.open("rb") as file:
+def read_header(path: Path, files: Files = ON_DISK) -> Header:
+    refuse_placeholder(path, files)
+    with files.open(path) as file:
         cursor = Cursor(path, file)
         if cursor.numbers("s", 4) != (b"GGUF",):
             raise ShoalError(
@@ -154,14 +155,15 @@ def part_names(name: str) -> list[str]:
 class GgufFile:
     """A GGUF file, or the split set of which it is any part."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, files: Files = ON_DISK) -> None:
+        self.files = files
         parts = [path.with_name(name) for name in part_names(path.name)]
         for part in parts:
-            if not part.exists():
+            if not files.exists(part):
                 raise ShoalError(
                     f"{part} is missing. Download all {len(parts)} parts into one folder."
                 )
-        self.headers = [read_header(part) for part in parts]
+        self.headers = [read_header(part, files) for part in parts]
         self.metadata = self.headers[0].metadata
         self.names = {entry.name for header in self.headers for entry in header.entries}
         for number, header in enumerate(self.headers):
@@ -182,7 +184,8 @@ class GgufFile:
                 if entry.name in tensors:
                     raise damaged(path, f"{shown(entry.name)} is listed twice")
                 tensors[entry.name] = stored_tensor(path, entry, header.data_start)
-            check_extents(path, {e.name: tensors[e.name].extents[0] for e in header.entries})
+            extents = {entry.name: tensors[entry.name].extents[0] for entry in header.entries}
+            check_extents(path, self.files.size(path), extents)
         return tensors
 
 

@@ -107,7 +107,7 @@ def rope_divisors(file: GgufFile, channels: int) -> Floats | None:
     tensor = file.tensors()[ROPE_DIVISORS]
     if (tensor.shape, tensor.encoding) == ((channels // 2,), Encoding.F32):
         data = bytearray(tensor.nbytes)
-        tensor.read_into(memoryview(data))
+        tensor.read_into(memoryview(data), file.files)
         divisors = np.frombuffer(data, "<f4")
         if ((divisors > 1e-6) & (divisors < np.inf)).all():
             return divisors

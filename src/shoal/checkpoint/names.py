@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from shoal.checkpoint.choice import CONFIG, choose_weights
 from shoal.checkpoint.faults import shown
-from shoal.checkpoint.hub import HubName, fetch, parse_hub_name
+from shoal.checkpoint.files import ON_DISK, Files
+from shoal.checkpoint.hub import fetch
+from shoal.checkpoint.hub_client import HubName, parse_hub_name
 from shoal.checkpoint.safetensors_file import INDEX
 from shoal.errors import ShoalError
 
@@ -18,6 +20,7 @@ LAGUNA_REPO = re.compile(r"/laguna-(xs|s)-2\.1(-|$)", re.IGNORECASE)
 
 class Located(NamedTuple):
     weights: Path  # a GGUF file, a safetensors file or an index of shards
+    files: Files = ON_DISK
     drafter: str | None = None  # the hub name of the model's own drafter
 
     @property
@@ -26,7 +29,11 @@ class Located(NamedTuple):
 
 
 def locate(
-    name: str | os.PathLike[str], *, drafter: bool, vet: Callable[[Path], object]
+    name: str | os.PathLike[str],
+    *,
+    drafter: bool,
+    vet: Callable[[Path], object],
+    headers_only: bool,
 ) -> Located:
     """Something on disk wins over an alias or a hub name of the same spelling."""
     text = os.fspath(name)
@@ -46,7 +53,8 @@ def locate(
         )
     if drafter and text.lower() in ALIASES:
         hub_name = HubName(own_drafter(hub_name.repo) or hub_name.repo)
-    return Located(fetch(hub_name, drafter=drafter, vet=vet), own_drafter(hub_name.repo))
+    weights, files = fetch(hub_name, drafter=drafter, vet=vet, headers_only=headers_only)
+    return Located(weights, files, own_drafter(hub_name.repo))
 
 
 def own_drafter(repo: str) -> str | None:

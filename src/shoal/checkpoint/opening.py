@@ -7,60 +7,85 @@ from pathlib import Path
 
 from shoal.checkpoint import gguf_names, gguf_spec, json_spec, safetensors_names
 from shoal.checkpoint.choice import CONFIG
-from shoal.checkpoint.contents import Checkpoint, DraftCheckpoint
+from shoal.checkpoint.contents import Checkpoint, DraftCheckpoint, TextConfig
 from shoal.checkpoint.faults import shown
 from shoal.checkpoint.fields import read_json
 from shoal.checkpoint.gguf_file import GgufFile
-from shoal.checkpoint.names import locate
+from shoal.checkpoint.hub import TEXT_FILES
+from shoal.checkpoint.names import Located, locate
 from shoal.checkpoint.safetensors_file import read_safetensors
 from shoal.checkpoint.shapes import Ledger
-from shoal.checkpoint.spec import ModelSpec
+from shoal.checkpoint.spec import DraftSpec, ModelSpec
 from shoal.checkpoint.text_config import text_from_folder, text_from_gguf
 from shoal.errors import ShoalError
 from shoal.progress import Progress, silent
 
 
-def open_model(name: str | os.PathLike[str], progress: Progress = silent) -> Checkpoint:
-    """Open a path, a hub name (`owner/repo[:file][@revision]`) or an alias."""
+def open_model(
+    name: str | os.PathLike[str], progress: Progress = silent, *, headers_only: bool = False
+) -> Checkpoint:
+    """Open a path, a hub name (`owner/repo[:file][@revision]`) or an alias.
+
+    With `headers_only`, weights that are not on this machine stay on the hub: their shapes and
+    encodings are known, but not their values. The tokenizer then waits until `text` is used.
+    """
 
     def read_spec(config: Path) -> ModelSpec:
         return json_spec.model_spec(read_json(config))
 
     with readable(name):
-        found = locate(name, drafter=False, vet=read_spec)
+        found = locate(name, drafter=False, vet=read_spec, headers_only=headers_only)
         if found.is_gguf:
-            file = GgufFile(found.weights)
+            file = GgufFile(found.weights, found.files)
             spec = gguf_spec.model_spec(file)
             tensors = gguf_names.model_tensors(file, spec)
-            text = text_from_gguf(file.metadata, spec)
+            settings = file.metadata
         else:
-            config = read_json(found.weights.with_name(CONFIG))
-            spec = json_spec.model_spec(config)
-            ledger = Ledger(found.weights.parent, read_safetensors(found.weights, progress))
-            tied = config.flag("tie_word_embeddings", False)
-            tensors = safetensors_names.model_tensors(ledger, spec, tied=tied)
-            text = text_from_folder(config, spec)
+            settings = read_json(found.weights.with_name(CONFIG))
+            spec = json_spec.model_spec(settings)
+            tied = settings.flag("tie_word_embeddings", False)
+            tensors = safetensors_names.model_tensors(ledger_of(found, progress), spec, tied=tied)
+
+    def read_text() -> TextConfig:
+        with readable(name):
+            if found.is_gguf:
+                return text_from_gguf(settings, spec)
+            found.files.bring(TEXT_FILES)
+            return text_from_folder(settings, spec)
+
     drafter = found.drafter if spec.architecture == "laguna" else None
-    return Checkpoint(os.fspath(name), spec, tensors, text, drafter)
+    if headers_only:
+        return Checkpoint(os.fspath(name), spec, tensors, drafter, read_text)
+    text = read_text()
+    return Checkpoint(os.fspath(name), spec, tensors, drafter, lambda: text)
 
 
 def open_drafter(
-    name: str | os.PathLike[str], target: ModelSpec, progress: Progress = silent
+    name: str | os.PathLike[str],
+    target: ModelSpec,
+    progress: Progress = silent,
+    *,
+    headers_only: bool = False,
 ) -> DraftCheckpoint:
     """Open a DFlash drafter, named like a model, and check that it fits `target`."""
+
+    def read_spec(config: Path) -> DraftSpec:
+        return json_spec.draft_spec(read_json(config), target)
+
     with readable(name):
-        found = locate(
-            name, drafter=True, vet=lambda config: json_spec.draft_spec(read_json(config), target)
-        )
+        found = locate(name, drafter=True, vet=read_spec, headers_only=headers_only)
         if found.is_gguf:
-            file = GgufFile(found.weights)
+            file = GgufFile(found.weights, found.files)
             spec = gguf_spec.draft_spec(file, target)
             tensors = gguf_names.draft_tensors(file, spec)
         else:
-            spec = json_spec.draft_spec(read_json(found.weights.with_name(CONFIG)), target)
-            ledger = Ledger(found.weights.parent, read_safetensors(found.weights, progress))
-            tensors = safetensors_names.draft_tensors(ledger, spec)
+            spec = read_spec(found.weights.with_name(CONFIG))
+            tensors = safetensors_names.draft_tensors(ledger_of(found, progress), spec)
     return DraftCheckpoint(os.fspath(name), spec, tensors)
+
+
+def ledger_of(found: Located, progress: Progress) -> Ledger:
+    return Ledger(found.weights.parent, read_safetensors(found.weights, progress, found.files))
 
 
 @contextmanager

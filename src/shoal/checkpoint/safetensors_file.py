@@ -14,6 +14,7 @@ from shoal.checkpoint.faults import (
     shown,
 )
 from shoal.checkpoint.fields import Fields, parse_json, read_json
+from shoal.checkpoint.files import ON_DISK, Files
 from shoal.checkpoint.tensors import Encoding, Extent, StoredTensor
 from shoal.errors import ShoalError
 from shoal.progress import Progress, silent
@@ -40,18 +41,20 @@ def shard_names(index: Path) -> list[str]:
     return shards
 
 
-def read_safetensors(weights: Path, progress: Progress = silent) -> dict[str, StoredTensor]:
+def read_safetensors(
+    weights: Path, progress: Progress = silent, files: Files = ON_DISK
+) -> dict[str, StoredTensor]:
     """The tensors of one file, or of all the shards that an index lists."""
     if weights.name != INDEX:
-        return read_shard(weights)
+        return read_shard(weights, files)
     shards = [weights.with_name(name) for name in shard_names(weights)]
     tensors: dict[str, StoredTensor] = {}
     for done, shard in enumerate(shards, 1):
-        if not shard.exists():
+        if not files.exists(shard):
             raise ShoalError(
                 f"{shard} is missing. Download all {len(shards)} shards into one folder."
             )
-        found = read_shard(shard)
+        found = read_shard(shard, files)
         if repeated := found.keys() & tensors.keys():
             raise damaged(shard, f"{shown(min(repeated))} is in another shard too")
         tensors |= found
@@ -59,20 +62,21 @@ def read_safetensors(weights: Path, progress: Progress = silent) -> dict[str, St
     return tensors
 
 
-def read_shard(path: Path) -> dict[str, StoredTensor]:
-    refuse_placeholder(path)
-    with path.open("rb") as file:
+def read_shard(path: Path, files: Files) -> dict[str, StoredTensor]:
+    refuse_placeholder(path, files)
+    size = files.size(path)
+    with files.open(path) as file:
         length = int.from_bytes(file.read(8), "little")
         if length > MAX_HEADER_BYTES:
             raise damaged(
                 path, f"its header claims {length:,} bytes (the limit is {MAX_HEADER_BYTES:,})"
             )
-        if 8 + length > path.stat().st_size:
-            raise cut_off(path, 8 + length)
+        if 8 + length > size:
+            raise cut_off(path, size, 8 + length)
         header = parse_json(path, file.read(length))
     names = (name for name in header.values if name != "__metadata__")
     tensors = {name: stored_tensor(header, name, 8 + length) for name in names}
-    check_extents(path, {name: tensor.extents[0] for name, tensor in tensors.items()})
+    check_extents(path, size, {name: tensor.extents[0] for name, tensor in tensors.items()})
     return tensors
 
 

@@ -8,6 +8,7 @@ from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
 
+from shoal.checkpoint.files import ON_DISK, Files
 from shoal.errors import ShoalError
 
 
@@ -75,10 +76,10 @@ class StoredTensor:
             skip = max(skip - nbytes, 0)
         return StoredTensor((rows, self.shape[-1]), self.encoding, tuple(extents))
 
-    def read_into(self, buffer: memoryview) -> None:
+    def read_into(self, buffer: memoryview, files: Files = ON_DISK) -> None:
         """Fill a flat buffer of `nbytes` bytes. Several threads may read at once."""
         for path, offset, nbytes in self.extents:
-            with path.open("rb") as file:
+            with files.open(path) as file:
                 file.seek(offset)
                 if file.readinto(buffer[:nbytes]) != nbytes:
                     raise ShoalError(f"{path} shrank while it was being read. Download it again.")
