@@ -1,15 +1,11 @@
 import shutil
-import socket
-import threading
 
-import huggingface_hub
 import pytest
-from huggingface_hub import constants
 
 from shoal.checkpoint import open_model
 from tests.builders.folders import write_drafter, write_laguna, write_llama
 from tests.builders.ggufs import write_gguf
-from tests.checkpoint.mock_hub import MockHub, point_client_at
+from tests.checkpoint.mock_hub import serving
 from tests.checkpoint.support import SMALL_DRAFTER, SMALL_LAGUNA, SMALL_LLAMA
 
 
@@ -50,22 +46,5 @@ def laguna_gguf(originals, tmp_path):
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    server, resolve = MockHub(), socket.getaddrinfo
-
-    def loopback_only(host, *args, **kwargs):
-        assert host == "127.0.0.1"
-        return resolve(host, *args, **kwargs)
-
-    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
-    monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    point_client_at(monkeypatch, server.server_address)
-    huggingface_hub.close_session()  # a client that exists has already read the proxy settings
-    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-    yield server
-    server.shutdown()
-    server.server_close()
-    huggingface_hub.close_session()
+    with serving(monkeypatch, tmp_path / "cache") as server:
+        yield server

@@ -3,10 +3,13 @@
 import hashlib
 import json
 import re
-from contextlib import suppress
+import socket
+import threading
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import huggingface_hub
 from huggingface_hub import constants
 
 LISTING = re.compile(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?")
@@ -19,6 +22,32 @@ def point_client_at(monkeypatch, address):
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
     template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+
+
+@contextmanager
+def serving(monkeypatch, cache):
+    """A mock hub, which is all that the client can reach."""
+    server, resolve = MockHub(), socket.getaddrinfo
+
+    def loopback_only(host, *args, **kwargs):
+        assert host == "127.0.0.1"
+        return resolve(host, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    point_client_at(monkeypatch, server.server_address)
+    huggingface_hub.close_session()  # a client that exists has already read the proxy settings
+    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    try:
+        yield server
+    finally:
+        server.shutdown()
+        server.server_close()
+        huggingface_hub.close_session()
 
 
 class MockHub(ThreadingHTTPServer):

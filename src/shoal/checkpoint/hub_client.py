@@ -63,16 +63,20 @@ def list_files(name: HubName) -> Listing:
 
 
 def read_range(name: HubName, file: str, offset: int, nbytes: int) -> bytes:
-    from huggingface_hub import get_session, hf_hub_url, utils
+    from huggingface_hub import get_session, hf_hub_url
+    from huggingface_hub.utils import (  # type: ignore[attr-defined]
+        build_hf_headers,
+        hf_raise_for_status,
+    )
 
     url = hf_hub_url(name.repo, file, revision=name.revision)
     wanted = {"Range": f"bytes={offset}-{offset + nbytes - 1}", "Accept-Encoding": "identity"}
-    headers = utils.build_hf_headers() | wanted
+    headers = build_hf_headers() | wanted
     with (
         explained(name),
         get_session().stream("GET", url, headers=headers, timeout=TIMEOUT_S) as response,
     ):
-        utils.hf_raise_for_status(response)
+        hf_raise_for_status(response)
         # A mirror that ignores the range would send all the weights, so its body stays unread.
         whole = offset == 0 and response.headers.get("Content-Length") == str(nbytes)
         data = (

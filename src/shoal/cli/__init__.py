@@ -12,6 +12,7 @@ import typer
 from shoal import __version__
 from shoal.cli.bench import bench
 from shoal.cli.launch import launch
+from shoal.cli.plan import plan
 from shoal.cli.run import run
 from shoal.cli.serve import serve
 from shoal.cli.terminal import show_error
@@ -27,6 +28,7 @@ app = typer.Typer(
 app.command()(run)
 app.command()(serve)
 app.command()(launch)
+app.command()(plan)
 app.command()(train_draft)
 app.add_typer(bench, name="bench")
 

@@ -1,0 +1,169 @@
+"""`shoal plan`: what start-up would choose and reserve, from the file headers alone."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from shoal.cli.options import with_settings
+from shoal.cli.progress import ProgressDisplay
+from shoal.cli.terminal import note, write_answer
+from shoal.engine.settings import Settings, parse_bytes
+from shoal.errors import ShoalError
+
+if TYPE_CHECKING:
+    from shoal.checkpoint import Checkpoint, DraftCheckpoint
+    from shoal.engine.plan import MemoryPlan
+
+Report = dict[str, Any]
+
+
+@with_settings
+def plan(
+    settings: Settings,
+    ram: Annotated[
+        str | None,
+        typer.Option(help="Free RAM to plan for, such as 32GiB. Default: what is free here."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Say what will fit in --vram, without a GPU and without downloading the weights."""
+    from shoal.checkpoint import open_drafter, open_model
+    from shoal.engine.startup import drafter_name
+
+    ram_bytes = None if ram is None else parse_bytes("--ram", ram, least=1)
+    card = _card_bytes(settings)
+    with ProgressDisplay() as progress:
+        model = open_model(settings.model, progress, headers_only=True)
+        name = drafter_name(model, settings)
+        drafter = open_drafter(name, model.spec, progress, headers_only=True) if name else None
+    try:
+        report = _report(model, drafter, settings, card, ram_bytes)
+    except ShoalError as error:
+        if as_json:
+            print(json.dumps({"fits": False, "reason": str(error)}))
+        raise
+    if as_json:
+        print(json.dumps(report))
+    else:
+        write_answer(_text(report))
+
+
+def _card_bytes(settings: Settings) -> int | None:
+    """Start-up's budget on a card where nothing else runs, or None for the CPU."""
+    from shoal.engine.device import total_gpu_bytes
+    from shoal.engine.startup import _DESKTOP_BYTES
+
+    if settings.device == "cpu":
+        return None
+    if settings.vram_bytes:
+        return settings.vram_bytes
+    if total := total_gpu_bytes():
+        return total - _DESKTOP_BYTES
+    if settings.device == "cuda":
+        raise ShoalError("No usable GPU was found. Give the card's size, as in --vram 23.5GiB.")
+    note("No usable GPU was found, so this plan is for the CPU. For a card, add --vram 23.5GiB.")
+    return None
+
+
+def _report(
+    model: Checkpoint, drafter: DraftCheckpoint | None, settings: Settings,
+    card: int | None, ram: int | None,
+) -> Report:  # fmt: skip
+    import torch
+
+    from shoal.engine.device import free_bytes, pinnable_bytes
+    from shoal.engine.plan import plan_memory, with_host_cache
+
+    gpu, free = card is not None, ram or free_bytes(torch.device("cpu"))
+    pinnable = pinnable_bytes() if gpu and ram is None else None
+    planned = plan_memory(model, drafter, settings, gpu=gpu, budget=card or free, card=card)
+    planned = with_host_cache(planned, settings, free if gpu else free - planned.nbytes, pinnable)
+    return {
+        "fits": True,
+        "model": model.name,
+        "device": "cuda" if gpu else "cpu",
+        "download_bytes": sum(_absent_bytes(each) for each in (model, drafter) if each),
+        **_choices(planned, drafter, gpu),
+        "parts": dict(planned.parts),
+        "total_bytes": planned.nbytes,
+        "budget_bytes": card or free,
+        "host": {
+            "paged_bytes": planned.paged_bytes,
+            "prefix_cache_bytes": planned.capacity.host_bytes,
+            "free_bytes": free,
+            "pinnable_bytes": min(free, pinnable or free) if gpu else None,
+        },
+    }
+
+
+def _choices(planned: MemoryPlan, drafter: DraftCheckpoint | None, gpu: bool) -> Report:
+    from shoal.kernels.batch import PAGE_TOKENS
+
+    capacity, policy = planned.capacity, planned.capacity.policy
+    sparse = policy.attend if capacity.context > policy.reach.dense * PAGE_TOKENS else None
+    return {
+        "context": capacity.context,
+        "max_concurrent": capacity.slots,
+        "kv_bits": policy.bits if gpu or policy.bits < 16 else 32,
+        "pool_tokens": (policy.resident_pages or capacity.pool_pages) * PAGE_TOKENS,
+        "attend": sparse and sparse._asdict(),
+        "drafter": drafter and drafter.name,
+        "drafter_shrunk_to": planned.shrink_drafter_to and planned.shrink_drafter_to.name,
+        "approximations": planned.approximations,
+    }
+
+
+def _absent_bytes(checkpoint: Checkpoint | DraftCheckpoint) -> int:
+    extents = [extent for tensor in checkpoint.tensors.values() for extent in tensor.extents]
+    absent = {path for path in {extent.path for extent in extents} if not path.exists()}
+    return sum(extent.nbytes for extent in extents if extent.path in absent)
+
+
+def _text(report: Report) -> str:
+    gpu, host = report["device"] == "cuda", report["host"]
+    device = {name: _gib(nbytes) for name, nbytes in report["parts"].items()}
+    device["total"] = f"{_gib(report['total_bytes'])} of {_gib(report['budget_bytes']).strip()}"
+    ram = {
+        "paged KV": f"{_gib(host['paged_bytes'])}{', pinned' if gpu else ''}",
+        "prefix cache": f"{_gib(host['prefix_cache_bytes'])} at most",
+    }
+    if gpu:
+        ram |= {"free": _gib(host["free_bytes"]), "can be pinned": _gib(host["pinnable_bytes"])}
+    sections = {
+        f"{report['model']} fits {'the GPU' if gpu else 'in RAM, on the CPU'}": _settings(report),
+        "GPU memory" if gpu else "Memory": device,
+        "Host RAM" if gpu else "Besides that": ram,
+    }
+    return "\n".join(
+        f"{title}\n" + "".join(f"  {name:<16}{value}\n" for name, value in lines.items())
+        for title, lines in sections.items()
+    )
+
+
+def _settings(report: Report) -> dict[str, str]:
+    attention, drafter = "all tokens", report["drafter"] or "none"
+    if attend := report["attend"]:
+        kind = "latest" if attend["recent"] else "best"
+        attention = f"all up to {attend['dense']:,} tokens, then the {kind} {attend['budget']:,}"
+    if report["drafter"]:
+        shrunk = report["drafter_shrunk_to"]
+        drafter += f", at most {shrunk} to fit" if shrunk else ", as stored"
+    lines = {
+        "context": f"{report['context']:,} tokens",
+        "requests": f"{report['max_concurrent']} at once",
+        "KV": f"{report['kv_bits']} bits",
+        "pool": f"{report['pool_tokens']:,} tokens",
+        "attention": attention,
+        "drafter": drafter,
+        "approximations": "; ".join(report["approximations"]) or "none",
+    }
+    if report["download_bytes"]:
+        lines["to download"] = f"{report['download_bytes'] / 1e9:.1f} GB"
+    return lines
+
+
+def _gib(nbytes: int) -> str:
+    return f"{nbytes / 2**30:6.2f} GiB"

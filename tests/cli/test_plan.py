@@ -1,0 +1,154 @@
+"""`shoal plan` tells what start-up would do."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from shoal.checkpoint import open_model
+from shoal.cli import main
+from shoal.engine import device as machine
+from shoal.engine import startup
+from shoal.engine.settings import Settings
+from tests.builders.folders import write_drafter, write_laguna
+from tests.checkpoint.mock_hub import serving
+
+GIB = 2**30
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_laguna(tmp_path_factory.mktemp("model"), layers=2, shards=2)
+
+
+@pytest.fixture(scope="module")
+def drafter(tmp_path_factory, model):
+    return write_drafter(tmp_path_factory.mktemp("drafter"), model)
+
+
+@pytest.fixture
+def shoal_plan(model, capsys, monkeypatch):
+    """On a machine with 8 GiB of free RAM and no GPU."""
+    monkeypatch.setattr(machine, "free_bytes", lambda _: 8 * GIB)
+    monkeypatch.setattr(machine, "total_gpu_bytes", lambda: None)
+    monkeypatch.setattr(machine, "pinnable_bytes", lambda: None)
+
+    def run(*args, code=0):
+        with pytest.raises(SystemExit) as stopped:
+            main(["plan", "-m", str(model), *map(str, args)])
+        out, err = capsys.readouterr()
+        assert stopped.value.code == code, err
+        return json.loads(out) if "--json" in args else out, err
+
+    return run
+
+
+class PlannedError(Exception):
+    """Stops start-up where it would begin to load."""
+
+
+def plan_of_start_up(monkeypatch, settings, card):
+    """On an empty card of that many bytes, or else on the CPU."""
+
+    def load(checkpoint, drafter, plan, *_):
+        raise PlannedError(plan)
+
+    def free(device):
+        return card - startup.CUDA_CONTEXT_BYTES if device.type == "cuda" else 8 * GIB
+
+    stand_ins = {
+        "choose_device": lambda _: torch.device("cuda" if card else "cpu"),
+        "total_bytes": lambda _: card or 16 * GIB,
+        "free_bytes": free,
+        "pinnable_bytes": lambda: None,
+        "cap_tensors": lambda *_: None,
+        "_tuned": lambda: None,
+        "load": load,
+    }
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(startup, name, stand_in)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
+    with pytest.raises(PlannedError) as caught:
+        startup.start_engine(open_model(settings.model), settings)
+    return caught.value.args[0]
+
+
+@pytest.mark.parametrize(
+    ("card", "flags"),
+    [
+        (24 * GIB, {"vram": "1.1GiB"}),
+        (24 * GIB, {"vram": "2GiB", "kv_pool": "8k", "cache_ram": "1GiB", "prefill": "fast"}),
+        (3 * GIB // 2, {}),
+        (None, {"context": "4k", "draft_tokens": 0}),
+    ],
+)
+def test_the_plan_is_the_one_that_start_up_makes(
+    shoal_plan, model, drafter, monkeypatch, card, flags
+):
+    monkeypatch.setattr(machine, "total_gpu_bytes", lambda: card)
+    args = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+    report, _ = shoal_plan("--json", "--draft", drafter, *args)
+    plan = plan_of_start_up(monkeypatch, Settings(model, drafter, **flags), card)
+    assert (report["parts"], report["total_bytes"]) == (plan.parts, plan.nbytes)
+    assert report["context"] == plan.capacity.context
+    assert report["kv_bits"] == (plan.capacity.policy.bits if card else 32)
+    assert report["approximations"] == plan.approximations
+    assert report["host"]["paged_bytes"] == plan.paged_bytes
+    assert report["host"]["prefix_cache_bytes"] == plan.capacity.host_bytes
+
+
+def test_the_text_gives_the_choices_and_lines_that_add_up(shoal_plan, drafter):
+    flags = ["--vram", "2GiB", "--kv-bits", 16, "--kv-pool", "8k", "--ram", "32GiB"]
+    out, _ = shoal_plan(*flags, "--draft", drafter)
+    choices, gpu, host = (re.sub(" +", " ", section) for section in out.split("\n\n"))
+    for line in ("context 262,144 tokens", "KV 16 bits", "pool 8,192 tokens", ", as stored"):
+        assert line in choices
+    assert "all up to 32,768 tokens, then the best 8,192" in choices
+    *parts, total, budget = map(float, re.findall(r"([\d.]+) GiB", gpu))
+    assert (sum(parts), budget) == (pytest.approx(total, abs=0.005 * len(parts)), 2)
+    # One full layer: 262,144 tokens of K and V, 2 heads of 128 channels in bfloat16.
+    assert "paged KV 0.25 GiB, pinned" in host
+    assert "can be pinned 32.00 GiB" in host
+
+
+def test_a_refusal_names_a_context_that_fits(shoal_plan):
+    flags = ["--json", "--vram", "1.1GiB", "--kv-bits", 16, "--kv-pool", "256k"]
+    refusal, err = shoal_plan(*flags, "--context", "256k", code=1)
+    assert refusal["fits"] is False and refusal["reason"] in err
+    longest = int(re.search(r"use --context (\d+)", err)[1])
+    assert shoal_plan(*flags, "--context", longest)[0]["context"] == longest
+
+
+def test_the_limit_on_pinned_memory_is_kept(shoal_plan, monkeypatch):
+    monkeypatch.setattr(machine, "pinnable_bytes", lambda: GIB // 8)
+    _, err = shoal_plan("--vram", "2GiB", "--kv-bits", 16, "--kv-pool", "8k", code=1)
+    assert "0.25 GiB of pinned RAM, and 0.12 GiB is available" in err
+
+
+def test_without_a_card_it_plans_for_the_cpu_or_asks_for_a_size(shoal_plan):
+    out, err = shoal_plan("--context", "4k")
+    assert "on the CPU" in out and "--vram" in err
+    assert "Give the card's size" in shoal_plan("--device", "cuda", code=1)[1]
+
+
+def test_a_hub_model_is_planned_without_its_weights(shoal_plan, model, monkeypatch, tmp_path):
+    with serving(monkeypatch, tmp_path) as hub:
+        files = hub.publish("a/b", model)
+        remote, _ = shoal_plan("--json", "--vram", "2GiB", "-m", "a/b")
+    assert hub.downloads == ["config.json", "model.safetensors.index.json"]
+    weights = sum(len(data) for name, data in files.items() if name.endswith(".safetensors"))
+    assert 0.99 * weights < remote["download_bytes"] < weights
+    local, _ = shoal_plan("--json", "--vram", "2GiB")
+    assert local == remote | {"model": str(model), "download_bytes": 0}
+
+
+def test_planning_for_a_card_needs_neither_triton_nor_a_gpu(model):
+    code = (
+        "import sys, torch; sys.modules['triton'] = None; torch.cuda.is_available = None; "
+        "from shoal.cli import main; main()"
+    )
+    command = [sys.executable, "-c", code, "plan", "-m", model, "--vram", "2GiB"]
+    assert "fits the GPU" in subprocess.check_output(command, text=True)
