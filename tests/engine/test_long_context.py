@@ -5,9 +5,11 @@ from functools import partial
 
 import pytest
 
+from shoal.engine import pacing
+from shoal.speculation.proposer import NoDrafts
 from shoal.speculation.replay import Replay
-from tests.builders.folders import write_laguna, write_llama
-from tests.engine.support import VOCAB, generate, random_tokens, started
+from tests.builders.folders import write_drafter, write_laguna, write_llama
+from tests.engine.support import VOCAB, generate, random_tokens, request_for, started
 from tests.models.comparison import Comparison, route_freely_only_last
 
 
@@ -83,3 +85,32 @@ def test_a_prefix_that_returns_from_the_host_gives_the_bits_it_gave_before(model
             page.frame < 0 for page in engine._scheduler.prefixes.find(prompts[0], False).pages
         )
         assert ask(prompts[0]).logprobs == resident.logprobs
+
+
+def test_a_prefill_pauses_between_layers_for_running_requests_and_keeps_its_bits(
+    tmp_path, device, monkeypatch
+):
+    monkeypatch.setattr(pacing, "TURN_SECONDS", 0)
+    folder = write_laguna(tmp_path / "model", layers=9, width=64, expert_width=32, dense_width=32)
+    settings = {"context": 1024, "kv_bits": 4, "draft": write_drafter(tmp_path / "d", folder)}
+    prompt, asked = random_tokens(700), {"max_tokens": 1, "logprobs": 5}
+    with started(folder, device, replan=short_chunks, **settings) as engine:
+        alone, stream = generate(engine, prompt, **asked), request_for([1], NoDrafts())
+        engine.submit(stream)
+        engine.step()
+        late, updates = request_for(prompt, **asked), []
+        engine.submit(late)
+        while not late.stats.rounds:
+            updates += engine.step()
+    assert stream.stats.rounds == 4 * 3 + 1  # four chunks, in turns of four layers
+    [(own, top)] = [row for u in updates if u.request is late for row in u.logprobs]
+    exact = {"abs": 0 if device == "cuda" else 1e-5, "rel": 0}  # on a CPU, rows share a matmul
+    assert [own, *dict(top).values()] == pytest.approx(
+        [alone.logprobs[0].logprob, *dict(alone.logprobs[0].top).values()], **exact
+    )
+
+
+def test_turns_are_sized_to_take_a_tenth_of_a_second():
+    pacer = pacing.Pacer()
+    turns = [(0, 40), (0.024, 36), (0.12, 20), (0.21, 4), (0.234, 40), (2, 24)]
+    assert [pacer.layers(*turn) for turn in turns] == [4, 16, 16, 4, 16, 4]

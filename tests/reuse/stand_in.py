@@ -1,5 +1,6 @@
 """A runner without tensors, whose tokens depend on every key that a real model would read."""
 
+from itertools import cycle
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,7 +13,7 @@ from shoal.speculation.proposer import Block
 from shoal.speculation.speculator import Speculator
 
 PAGE, WINDOW, VOCAB, STALE = 64, 64, 50_021, -1
-RING = WINDOW + 3 * PAGE
+RING, LAYERS = WINDOW + 3 * PAGE, 8
 
 
 def reply_to(prompt, count):
@@ -89,15 +90,29 @@ class StandIn:
     def __init__(self, capacity, storage):
         self.capacity, self.storage, self.prefilled = capacity, storage, []
         self.target = SimpleNamespace(spec=SimpleNamespace(vocab=VOCAB))
+        self.layers_left = LAYERS
         self.drafting = {}  # by slot, as its prefill said
         self.sampler = SimpleNamespace(assign=lambda slot, *_: self.drafting.pop(slot, None))
 
-    def prefill(self, span, encodes, bounded):
+    def abandon_chunk(self):
+        self.layers_left = LAYERS
+
+    def prefill(self, span, encodes, bounded, layers):
+        rings = self.storage.rings[:, span.slot]
+        if self.layers_left == LAYERS:
+            self._before = span, rings.copy()
+        assert span == self._before[0]
+        self.layers_left -= layers or self.layers_left
+        if self.layers_left:
+            rings[:] = STALE
+            return None
+        self.layers_left, rings[:] = LAYERS, self._before[1]
         self.prefilled.append((span.start, span.start + len(span.tokens)))
         self.drafting[span.slot] = encodes
         self._run(span, encodes, checks_drafter=encodes)
         first = span.start // PAGE
         self.storage.seal(span.slot, first, (span.start + len(span.tokens)) // PAGE - first)
+        return "states"
 
     def shape(self, rows, sequences, drafts, alternatives):
         return RoundShape(rows, sequences, encodes=drafts is not None)
@@ -132,4 +147,6 @@ def stand_in_engine(*, frames, host_blocks, context=1024, slots=4, sliding=True)
     storage = Arrays(slots, frames, host_blocks, context, sliding)
     runner = StandIn(Capacity(slots, context, frames, 2 * PAGE), storage)
     text = SimpleNamespace(sampling={}, stop_ids=frozenset())
-    return Engine(runner, Speculator(0, False, None), text, None, "")
+    engine, turns = Engine(runner, Speculator(0, False, None), text, None, ""), cycle([4, 8, 8])
+    engine._pacer.layers = lambda _, left: min(next(turns), left)  # the clock is not seeded
+    return engine

@@ -11,6 +11,7 @@ import torch
 
 from shoal.checkpoint.contents import TextConfig
 from shoal.engine.device import ran_out_of_memory
+from shoal.engine.pacing import Pacer
 from shoal.engine.params import SamplingParams
 from shoal.engine.plan import MemoryPlan
 from shoal.engine.request import FinishReason, Request, TokenLogprobs, Update
@@ -43,6 +44,8 @@ class Engine:
         self._scheduler = Scheduler(limits, runner.storage)
         self._sequences: dict[Request, Sequence] = {}
         self._updates: list[Update] = []
+        self._pacer = Pacer()
+        self._paused: tuple[Sequence, int] | None = None  # and where its chunk ends
         self._in_flight: list[Sequence] = []
         self._cost: RoundCost | None = None  # of the round in flight, with its start for a time
         self._mid_step = False  # and so it stays after a fault
@@ -97,6 +100,8 @@ class Engine:
         self._enqueue(Sequence(request, params, proposer, tokens, limit))
 
     def cancel(self, request: Request) -> None:
+        if self._paused and self._paused[0].request is request:
+            self._leave_chunk(*self._paused)
         self._updates = [update for update in self._updates if update.request is not request]
         if request in self._sequences:
             self._scheduler.remove(self._sequences.pop(request), sound=not self._mid_step)
@@ -163,20 +168,32 @@ class Engine:
         broken, self._mid_step = self._mid_step, True
         self._finish_round()
         while sequence := self._scheduler.admit():
+            self._pacer.restart()
             sequence.started_at = time.perf_counter() - sequence.disk_s
             masked = bool(sequence.request.constraint)
             self.runner.sampler.assign(sequence.slot, sequence.params, sequence.tokens, masked)
         if chunk := self._scheduler.next_chunk():
-            self._prefill(*chunk)
+            self._prefill(*chunk, self._turn())
         self._start_round(timed=chunk is None)
         self._mid_step = broken
 
-    def _prefill(self, sequence: Sequence, end: int) -> None:
-        start, tokens = sequence.cached, sequence.tokens
+    def _turn(self) -> int | None:
+        """The layers to prefill before the next round, if any request is waiting for one."""
+        if any(sequence.decoding for sequence in self._scheduler.running):
+            return self._pacer.layers(time.perf_counter(), self.runner.layers_left)
+        return None
+
+    def _prefill(self, sequence: Sequence, end: int, layers: int | None) -> None:
+        start, tokens, self._paused = sequence.cached, sequence.tokens, None
+        exact_from = (len(tokens) - 1 - EXACT_TOKENS) // PAGE_TOKENS * PAGE_TOKENS
+        fast = self.runner.capacity.policy.fast_prefill and start < exact_from
+        end = min(end, exact_from) if fast else end
         try:
             span = Span(sequence.slot, start, tokens[start:end])
-            fast = self.runner.capacity.policy.fast_prefill and end + EXACT_TOKENS <= len(tokens)
-            states = self.runner.prefill(span, sequence.proposer.uses_drafter, fast)
+            states = self.runner.prefill(span, sequence.proposer.uses_drafter, fast, layers)
+            if states is None:
+                self._paused = sequence, end
+                return
             if sequence.scores is not None:
                 sequence.scores += self.runner.logprobs(states, tokens[start + 1 : end + 1])
         except (RuntimeError, MemoryError) as error:
@@ -188,6 +205,15 @@ class Engine:
             self.cancel(sequence.request)
         else:
             self._updates.append(Update(sequence.request))
+
+    def _leave_chunk(self, sequence: Sequence, end: int) -> None:
+        """Half-way through a chunk its rings fit no prefix, so finish it if its pages are there."""
+        if sequence.parked or self._mid_step:
+            self._paused = None
+            self.runner.abandon_chunk()
+            self._scheduler.remove(self._sequences.pop(sequence.request), sound=False)
+        else:
+            self._prefill(sequence, end, None)
 
     def _start_round(self, timed: bool) -> None:
         began, rows, spans, sequences = time.perf_counter(), 0, [], []

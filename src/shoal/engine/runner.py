@@ -23,6 +23,7 @@ from shoal.kv.capacity import Capacity
 from shoal.kv.full import InPrefill
 from shoal.kv.storage import TensorStorage
 from shoal.models.dflash import DFlash
+from shoal.models.layers import Flow
 from shoal.models.target import Target
 
 _ROW_BUCKETS = (1, 4, 8, 16, 32, 64, MAX_ROUND_ROWS)  # dead rows read no experts, so few will do
@@ -51,6 +52,7 @@ class Runner:
             workspace = Workspace(workspace_bytes, device)
             self.executor = Graphs(self.round, device, rounds.MOST_RESULT_WORDS, workspace)
             self._in_workspace = workspace.entered
+        self._paused: Flow | None = None
         self._in_flight: tuple[RoundShape, Sequence[Span]]
 
     def round(self, shape: RoundShape, words: Tensor) -> Tensor:
@@ -103,20 +105,40 @@ class Runner:
         return rounds.unpack(self.executor.wait(), *self._in_flight)
 
     @torch.inference_mode()
-    def prefill(self, span: Span, encodes: bool, bounded: bool = False) -> Operand:
-        """Cache one chunk of one sequence. Its final states last until the next pass."""
-        slot, start, tokens = span
-        drafter = self.drafter if encodes else None
+    def prefill(
+        self, span: Span, encodes: bool, bounded: bool = False, layers: int | None = None
+    ) -> Operand | None:
+        """Cache one chunk of one sequence. Its final states last until the next pass.
+
+        After so many `layers` it pauses and gives None. Rounds may run until the next call.
+        """
+        (slot, start, tokens), stack = span, self.target.stack
+        drafter, layers = self.drafter if encodes else None, layers or self.layers_left
+        taps = drafter.spec.taps if drafter else ()
         # Earlier rows would leave the drafter's rings before anything read them.
         skip = max(0, len(tokens) - self.draft_cache.reach) if drafter else 0
+        paused, self._paused = self._paused, None
         with self._in_workspace():
+            batch, tail = self._batch(span), self._batch(Span(slot, start + skip, tokens[skip:]))
             caches = self.cache.for_prefill(slot, start, start + len(tokens), bounded)
-            tail = self._batch(Span(slot, start + skip, tokens[skip:]))
-            tapped = drafter.spec.taps if drafter else ()
-            states, taps = self.target(self._batch(span), caches, tapped, skip)
+            flow = (
+                paused.to(self.device) if paused else stack.enter(self.target.embed(batch), batch)
+            )
+            stack.advance(flow, layers, batch, caches, taps, skip)
+            if flow.layer < len(stack.layers):
+                self._paused = flow.to(torch.device("cpu"))  # a round needs the workspace
+                return None
             if drafter:
-                drafter.encode(taps, tail, self.draft_cache.layers)
-        return states
+                drafter.encode([flow.tapped[i] for i in taps], tail, self.draft_cache.layers)
+        return flow.normed
+
+    def abandon_chunk(self) -> None:
+        self._paused = None
+
+    @property
+    def layers_left(self) -> int:
+        """Of the paused chunk, or else of the next."""
+        return len(self.target.spec.layers) - (self._paused.layer if self._paused else 0)
 
     @torch.inference_mode()
     def calibrate(self, tokens: Sequence[int]) -> None:

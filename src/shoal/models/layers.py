@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -114,13 +116,31 @@ class Layer:
         )
 
 
+@dataclass
+class Flow:
+    """A pass on its way through a stack."""
+
+    layer: int  # the next to run
+    x: Tensor  # the residual stream
+    normed: Operand  # for that layer, or at the end for the head
+    tapped: dict[int, Tensor] = field(default_factory=dict)
+
+    def to(self, device: torch.device) -> Flow:
+        """Does not wait for a GPU, so a copy on the host is good only for copying back."""
+        move = partial(Tensor.to, device=device, non_blocking=True)
+        planes, outliers = self.normed
+        normed = Operand(move(planes), None if outliers is None else move(outliers))
+        return Flow(self.layer, move(self.x), normed, {i: move(x) for i, x in self.tapped.items()})
+
+
 class Stack:
     """Layers over a float32 residual stream, then a norm."""
 
     def __init__(self, ops: Twins, weights: Weights, spec: ModelSpec) -> None:
         self.ops, self.spec = ops, spec
         self.layers = [Layer(ops, weights, f"blk.{i}", spec, s) for i, s in enumerate(spec.layers)]
-        self.final_norm = weights.vector("output_norm")
+        final_norm = weights.vector("output_norm")
+        self._norms = [*(layer.attention_norm for layer in self.layers), final_norm]
         self._frequencies = {
             layer.rope: torch.tensor(layer.rope.frequencies, device=weights.device)
             for layer in spec.layers
@@ -135,19 +155,30 @@ class Stack:
         }
 
     def __call__(
-        self, x: Tensor, batch: Batch, caches: Sequence[LayerCache], taps: Sequence[int] = (),
-        skip: int = 0,
-    ) -> tuple[Operand, list[Tensor]]:  # fmt: skip
-        """The normalised output, and the stream from row `skip` on as it leaves each of `taps`."""
-        add_norm, eps, turns = self.ops.add_norm, self.spec.eps, self.turns(batch)
-        norms = [*(layer.attention_norm for layer in self.layers), self.final_norm]
-        x, a = add_norm(x, None, norms[0], eps, batch.counters)
-        leaving = {}
-        for i, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
-            attended = layer.attention(a, turns[layer.rope], batch, cache)
-            x, a = add_norm(x, attended, layer.mlp_norm, eps, batch.counters)
-            del attended
-            x, a = add_norm(x, layer.mlp(a, batch), norms[i + 1], eps, batch.counters)
+        self, x: Tensor, batch: Batch, caches: Sequence[LayerCache], taps: Sequence[int] = ()
+    ) -> tuple[Operand, list[Tensor]]:
+        """The normalised output, and the stream as it leaves each layer named in `taps`."""
+        flow = self.enter(x, batch)
+        self.advance(flow, len(self.layers), batch, caches, taps)
+        return flow.normed, [flow.tapped[i] for i in taps]
+
+    def enter(self, x: Tensor, batch: Batch) -> Flow:
+        return Flow(0, *self.ops.add_norm(x, None, self._norms[0], self.spec.eps, batch.counters))
+
+    def advance(
+        self, flow: Flow, layers: int, batch: Batch, caches: Sequence[LayerCache],
+        taps: Sequence[int], first_tapped_row: int = 0,
+    ) -> None:  # fmt: skip
+        def add(added: Addend, gain: Tensor) -> None:
+            flow.x, flow.normed = self.ops.add_norm(
+                flow.x, added, gain, self.spec.eps, batch.counters
+            )
+
+        turns = self.turns(batch)
+        for i in range(flow.layer, flow.layer + layers):
+            layer = self.layers[i]
+            add(layer.attention(flow.normed, turns[layer.rope], batch, caches[i]), layer.mlp_norm)
+            add(layer.mlp(flow.normed, batch), self._norms[i + 1])
             if i in taps:
-                leaving[i] = x[skip:].clone() if skip else x
-        return a, [leaving[i] for i in taps]
+                flow.tapped[i] = flow.x[first_tapped_row:].clone() if first_tapped_row else flow.x
+        flow.layer += layers

@@ -22,10 +22,10 @@ class Target:
         self.head = weights.matrix("output") if "output" in weights else self.embedding
 
     def __call__(
-        self, batch: Batch, caches: Sequence[LayerCache], taps: Sequence[int] = (), skip: int = 0
+        self, batch: Batch, caches: Sequence[LayerCache], taps: Sequence[int] = ()
     ) -> tuple[Operand, list[Tensor]]:
         """Each row's final state, and the residual stream leaving each tapped layer."""
-        return self.stack(self.embed(batch), batch, caches, taps, skip)
+        return self.stack(self.embed(batch), batch, caches, taps)
 
     def embed(self, batch: Batch) -> Tensor:
         return self.ops.embed(self.embedding, batch.tokens)  # [rows, width]
