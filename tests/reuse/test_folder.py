@@ -14,14 +14,18 @@ import pytest
 
 from shoal.errors import ShoalError
 from shoal.kv import folder as folder_module
-from shoal.kv.folder import Folder, chain
+from shoal.kv.folder import Chains, Folder
 
 BLOCK, HEADER = 1000, 32
 FILE = HEADER + BLOCK
 
 
+def chain(fingerprint, tokens):
+    return Chains(fingerprint, 4).pages(tokens)
+
+
 def text(seed, pages):
-    return chain(b"model", random.Random(seed).choices(range(1000), k=4 * pages), 4)
+    return chain(b"model", random.Random(seed).choices(range(1000), k=4 * pages))
 
 
 def contents(entry):
@@ -56,13 +60,21 @@ def in_another_process(path, code):
 
 def test_a_key_covers_the_fingerprint_and_every_earlier_token():
     tokens = list(range(14))
-    ours = chain(b"model", tokens, 4)
+    ours = chain(b"model", tokens)
     assert [entry.pages for entry in ours] == [1, 2, 3]
-    assert chain(b"model", tokens[:9], 4) == ours[:2]
-    edited = chain(b"model", [*tokens[:5], 99, *tokens[6:]], 4)
+    assert chain(b"model", tokens[:9]) == ours[:2]
+    edited = chain(b"model", [*tokens[:5], 99, *tokens[6:]])
     assert [a == b for a, b in zip(ours, edited, strict=True)] == [True, False, False]
-    assert not set(ours) & set(chain(b"other", tokens, 4))
+    assert not set(ours) & set(chain(b"other", tokens))
     assert len({ours[0].key, *(ours[0].rings(d).key for d in (b"", b"one", b"two"))}) == 4
+
+
+def test_a_texts_keys_do_not_depend_on_the_texts_before_it():
+    chains, choose, tokens = Chains(b"model", 4), random.Random(0), []
+    for _ in range(300):
+        kept = choose.choice([len(tokens), choose.randint(0, len(tokens))])
+        tokens = tokens[:kept] + choose.choices(range(3), k=choose.randrange(12))
+        assert chains.pages(tokens) == chain(b"model", tokens)
 
 
 def test_a_file_is_laid_out_as_documented_and_is_its_owners_alone(tmp_path):

@@ -10,7 +10,6 @@ from shoal.bench.load import USUAL_TOKENS
 from shoal.bench.traffic import Call, Client
 from shoal.engine.engine import Engine
 from shoal.errors import ShoalError
-from shoal.speculation.replay import Replay
 
 _SIDE_TOKENS = 2000
 
@@ -51,8 +50,7 @@ class Conversation:
         }
 
     def _ask(self, client: Client, prompt: list[int]) -> Call:
-        """The drafter's context is kept up and saved, even if its drafts are never right."""
-        call = client.send(prompt, self._reply, Replay([], 1, client.engine.vocab))
+        call = client.send(prompt, self._reply, None)
         client.run()
         return call
 

@@ -14,8 +14,11 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from shoal.errors import ShoalError
-from shoal.kv.folder import Entry, Folder, Tokens, chain
+from shoal.kv.folder import Chains, Entry, Folder
 from shoal.kv.pages import Storage
 from shoal.kv.prefixes import Match, Prefix, Prefixes
 
@@ -57,6 +60,7 @@ class _Search:
     """For the prompt that is next to start."""
 
     prompt: Sequence[int]
+    tokens: NDArray[np.int32]
     most_pages: int  # that are still worth looking for
     arriving: Prefix | None = None  # in the index already, so that its blocks are accounted for
     new_pages: int = 0
@@ -71,8 +75,10 @@ class Disk:
         self, folder: Folder, fingerprints: Fingerprints, prefixes: Prefixes,
         storage: BlockStorage, interval_pages: int,
     ) -> None:  # fmt: skip
-        self._folder, self._fingerprints, self._interval = folder, fingerprints, interval_pages
+        self._folder, self._drafter, self._interval = folder, fingerprints.drafter, interval_pages
         self._prefixes, self._storage, self._page_tokens = prefixes, storage, prefixes.page_tokens
+        self._chains = Chains(fingerprints.target, prefixes.page_tokens)
+        self._has_rings = [storage.ring_blocks(1, drafter) > 0 for drafter in (False, True)]
         snapshot = storage.ring_blocks(interval_pages, True)
         size = min(2 * (interval_pages + snapshot), prefixes.pages.host_blocks // 4)
         if size <= snapshot:
@@ -94,7 +100,8 @@ class Disk:
         `idle` says that the caller has nothing else to do, so this may wait a little.
         """
         if not self._search or self._search.prompt is not prompt:
-            self._search = _Search(prompt, (len(prompt) - 1) // self._page_tokens)
+            tokens = np.array(prompt, np.int32)
+            self._search = _Search(prompt, tokens, (len(prompt) - 1) // self._page_tokens)
         search = self._search
         if search.arriving:
             if wait(search.reads, _IDLE_WAIT_S if idle else 0).not_done:
@@ -106,7 +113,7 @@ class Disk:
             if unread:
                 search.new_pages = 0
                 self._prefixes.drop(arrived)
-        match = self._prefixes.find(prompt, drafter)
+        match = self._prefixes.find(search.tokens, drafter)
         if self._start_reading(search, drafter, match):
             return None
         read = min(search.new_pages, len(match.pages))
@@ -126,7 +133,7 @@ class Disk:
         """
         first = len(prefix.pages) // self._interval * self._interval
         if first:
-            pages = self._pages(prefix.tokens)
+            pages = self._chains.pages(prefix.tokens)
             if not any(self._has(self._end(page, prefix.drafter)) for page in pages[first - 1 :]):
                 self._write(prefix, patient=False)
 
@@ -140,7 +147,7 @@ class Disk:
                 self.abandon(self._search.prompt)
             ends = self._prefixes.best_ends(_KEPT_AT_CLOSE) if sound else []
             for prefix in ends:  # so that they are the last to make room for one another
-                self._folder.touch(self._pages(prefix.tokens))
+                self._folder.touch(self._chains.pages(prefix.tokens))
             for prefix in ends:
                 self.finish_writing()  # since that may remove what this one counts on
                 self._write(prefix, patient=True)
@@ -149,14 +156,11 @@ class Disk:
             self._writer.shutdown()
         self._collect()
 
-    def _pages(self, tokens: Tokens) -> list[Entry]:
-        return chain(self._fingerprints.target, tokens, self._page_tokens)
-
     def _end(self, page: Entry, drafter: bool) -> Entry:
         """What lets a prompt resume after a page: a snapshot or, with no rings, the page itself."""
-        if not self._storage.ring_blocks(1, drafter):
+        if not self._has_rings[drafter]:
             return page
-        return page.rings(self._fingerprints.drafter if drafter else b"")
+        return page.rings(self._drafter if drafter else b"")
 
     def _start_reading(self, search: _Search, drafter: bool, match: Match) -> bool:
         """False if the disk has nothing longer than the match, which then still stands."""
@@ -165,7 +169,7 @@ class Disk:
         most = min(most, known + room)
         if most <= known:
             return False
-        pages = self._pages(search.prompt)
+        pages = self._chains.pages(search.tokens)
         stored = next((i for i in range(known, most) if pages[i] not in self._folder), most)
         ends = (
             (with_drafter, end)
@@ -176,7 +180,7 @@ class Disk:
         if (longest := next(ends, None)) is None:
             return False
         with_drafter, end = longest
-        tokens = search.prompt[: end.pages * self._page_tokens]
+        tokens = search.tokens[: end.pages * self._page_tokens]
         search.arriving = prefix = self._prefixes.receive(tokens, match.pages, with_drafter)
         if prefix is None:
             search.most_pages = min(end.pages - 1, known + len(self._prefixes.pages.blocks))
@@ -200,7 +204,7 @@ class Disk:
 
     def _write(self, prefix: Prefix, patient: bool) -> None:
         """In order, so that a snapshot follows its pages. A later prefix makes up what is left."""
-        pages = self._pages(prefix.tokens)
+        pages = self._chains.pages(prefix.tokens)
         sizes = dict.fromkeys(pages, 1)
         if prefix.snapshot:
             sizes[self._end(pages[-1], prefix.drafter)] = len(prefix.snapshot)

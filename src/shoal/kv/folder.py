@@ -54,14 +54,26 @@ class Entry(NamedTuple):
         return Entry(self.pages, _hash(self.key + b"rings" + drafter), "rings")
 
 
-def chain(fingerprint: bytes, tokens: Tokens, page_tokens: int) -> list[Entry]:
-    """The whole pages of a text. Each key covers the fingerprint and every token up to its end."""
-    data, size = np.asarray(tokens, "<i4").tobytes(), 4 * page_tokens
-    key, entries = _hash(struct.pack("<I", VERSION) + fingerprint), []
-    for pages in range(1, len(data) // size + 1):
-        key = _hash(key + data[(pages - 1) * size : pages * size])
-        entries.append(Entry(pages, key))
-    return entries
+class Chains:
+    """Names a text's whole pages. Each key covers the fingerprint and every token up to its end."""
+
+    def __init__(self, fingerprint: bytes, page_tokens: int) -> None:
+        self._root = _hash(struct.pack("<I", VERSION) + fingerprint)
+        self._page_tokens = page_tokens
+        self._known_text = np.empty(0, "<i4")  # a long one, which its next turn need not hash again
+        self._known: list[Entry] = []
+
+    def pages(self, tokens: Tokens) -> list[Entry]:
+        text, size = np.asarray(tokens, "<i4"), self._page_tokens
+        unequal = text[: len(self._known_text)] != self._known_text[: len(text)]
+        entries = self._known[: (int(unequal.argmax()) if unequal.any() else len(unequal)) // size]
+        for first in range(len(entries) * size, len(text) - size + 1, size):
+            before = entries[-1].key if entries else self._root
+            key = _hash(before + text[first : first + size].tobytes())
+            entries.append(Entry(len(entries) + 1, key))
+        if 2 * len(entries) >= len(self._known):
+            self._known_text, self._known = text, entries.copy()
+        return entries
 
 
 class Folder:

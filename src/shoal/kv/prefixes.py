@@ -49,7 +49,7 @@ class Prefixes:
     def __len__(self) -> int:
         return len(self._all)
 
-    def find(self, prompt: Sequence[int], drafter: bool) -> Match:
+    def find(self, prompt: Sequence[int] | NDArray[np.int32], drafter: bool) -> Match:
         """The longest start of the prompt that can be resumed. Its last token is always left."""
         tokens, size = np.array(prompt, np.int32), self.page_tokens
         needs_snapshot = self._storage.ring_blocks(1, drafter) > 0
@@ -103,7 +103,9 @@ class Prefixes:
             self.drop(parent)
         return self._all[-1]
 
-    def receive(self, tokens: Sequence[int], known: Sequence[Page], drafter: bool) -> Prefix | None:
+    def receive(
+        self, tokens: NDArray[np.int32], known: Sequence[Page], drafter: bool
+    ) -> Prefix | None:
         """Add a prefix that starts with `known` pages. The caller fills its new host blocks."""
         count = len(tokens) // self.page_tokens
         new, rings = count - len(known), self._storage.ring_blocks(count, drafter)
@@ -112,8 +114,8 @@ class Prefixes:
             self.pages.release(known)
             return None
         pages = [*known, *self.pages.new_on_host(new)]
-        text, snapshot = np.array(tokens, np.int32), self.pages.blocks.take(rings)
-        self._all.append(Prefix(text, pages, snapshot, drafter, self._parent(pages), self._clock))
+        snapshot = self.pages.blocks.take(rings)
+        self._all.append(Prefix(tokens, pages, snapshot, drafter, self._parent(pages), self._clock))
         return self._all[-1]
 
     def best_ends(self, count: int) -> list[Prefix]:
