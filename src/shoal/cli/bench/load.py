@@ -30,7 +30,7 @@ def load(
     tokens: Annotated[
         str | None, typer.Option(help="Their prompts, added up. Default: 200,000, or what fits.")
     ] = None,
-    reply_tokens: Annotated[int, typer.Option(min=4, help="Tokens in each reply.")] = 256,
+    reply_tokens: Annotated[int, typer.Option(min=4, help="Tokens in each reply.")] = 512,
     synthetic: SyntheticFolder = None,
     synthetic_drafter: SyntheticDrafter = "q4_0",
     json_file: JsonFile = None,
