@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from shoal.engine.settings import Attend
-from shoal.kernels import attention, selection
+from shoal.kernels import attention, paged_attention, selection
 from shoal.kernels.batch import PagedKV, Queries
 from shoal.kernels.cold import Kinds, Moves
 from shoal.kv.capacity import Policy
@@ -11,6 +11,13 @@ from tests.kernels.support import DEVICE, GPU, assert_near, batch_of, randn, tun
 
 BEST, LATEST = Attend(8 * PAGE, 6 * PAGE), Attend(8 * PAGE, 6 * PAGE, recent=True)  # 3 picks
 ON_A_GPU = [(bits, rule, 128) for bits in (4, 8, 16) for rule in (BEST, LATEST, None)]
+
+
+@pytest.fixture(autouse=True)
+def few_splits_in_the_interpreter(monkeypatch):
+    """It is slow for each program, and this gives a split several of a short sequence's pages."""
+    if not GPU:
+        monkeypatch.setattr(paged_attention, "_SPLITS", 2)
 
 
 def random_queries(rows, dim, group=3):
@@ -47,6 +54,14 @@ def test_a_round_matches_its_twin_across_the_switch_to_selection(bits, rule, dim
     assert_near(ours[:8], attend(twins, layer, queries, batch)[:8], 0.01 if bits == 16 else 0.04)
     assert not ours[8].any()
     assert read.any() and torch.equal(read, layer.cold.interest == 1)
+
+
+def test_a_round_with_no_cold_pages_may_skip_them():
+    layer, queries = filled(Policy(4, BEST), random_entries(3, 64)), random_queries(1, 64)
+    arguments = queries, layer.hot, layer.cold, layer.reach
+    batch = batch_of((0, layer.reach.cold_from - 1, 1))
+    skipping = tuned.attend_paged(*arguments, Kinds(False, False), batch).values()
+    assert torch.equal(skipping, tuned.attend_paged(*arguments, Kinds(), batch).values())
 
 
 def test_at_16_bits_reading_everything_is_plain_attention():

@@ -55,6 +55,7 @@ class Rig:
             pool[:, :, table[slot, positions // PAGE % table.shape[1]], positions % PAGE] = new
             batch = Batch.over(words, rows, rows)
             outputs.append(layer.attend(Twins(), Queries(queries, None), LAYER, batch).values())
+        self.cache.full.cold.follow()
         if kept and (filled := (start + kept) // PAGE - start // PAGE):
             self.storage.seal(slot, start // PAGE, filled)
         return torch.stack(outputs)

@@ -53,8 +53,9 @@ class Outcome(NamedTuple):
 
 
 def kinds_of(spans: Sequence[Span], reach: Reach) -> Kinds:
-    sweeping = not all(reach.selects(span.start) for span in spans)
-    return Kinds(sweeping, any(reach.selects(s.start + len(s.tokens) - 1) for s in spans))
+    ends = [(span.start, span.start + len(span.tokens) - 1) for span in spans]
+    sweeping = any(last >= reach.cold_from and not reach.selects(first) for first, last in ends)
+    return Kinds(sweeping, any(reach.selects(last) for _, last in ends))
 
 
 def describe(spans: Sequence[Span], rows: int, sequences: int) -> list[int]:

@@ -76,7 +76,6 @@ class Runner:
             best, ids = logits.topk(shape.alternatives)
             offset = choices.logprobs[:, None] - logits.gather(1, choices.tokens[:, None].long())
             alternatives = Choices(ids.int(), best + offset)
-        self.cache.full.cold.join()
         return rounds.pack(accepted, choices, drafts, alternatives)
 
     def shape(
@@ -100,6 +99,8 @@ class Runner:
     def start_round(self, spans: Sequence[Span], shape: RoundShape) -> None:
         self.executor.start(shape, rounds.describe(spans, shape.rows, shape.sequences))
         self._in_flight = shape, spans
+        if any(shape.kinds):
+            self.cache.full.cold.follow()
 
     def finish_round(self) -> list[Outcome]:
         return rounds.unpack(self.executor.wait(), *self._in_flight)

@@ -19,7 +19,7 @@ from shoal.models.weights import Weights
 
 CUDA_CONTEXT_BYTES = 640 * 2**20  # taken before free memory can be asked for
 GRAPH_BYTES = 192 * 2**20  # loaded kernels and instantiated graphs
-_GAPS = 1.125  # between the tensors in the workspace
+ROUNDING_BYTES = 80 * 2**20  # PyTorch takes memory in blocks of 2 MiB and more
 _META = torch.device("meta")
 
 
@@ -43,7 +43,8 @@ class Sizes:
             parts["drafter"] = self._drafter_bytes(self._drafter, shrink_to)
             rings += KVCache(self._drafter.spec.body, capacity, self._ops, _META).ring_bytes
         if self._gpu:
-            parts |= {"runtime": CUDA_CONTEXT_BYTES + GRAPH_BYTES, "staging": STAGING_BYTES}
+            parts["runtime"] = CUDA_CONTEXT_BYTES + GRAPH_BYTES + ROUNDING_BYTES
+            parts["staging"] = STAGING_BYTES
         parts["KV pool"] = cold.all.pool.nbytes
         if cold.all.keys is not None:
             parts["key index"] = cold.all.keys.nbytes
@@ -75,11 +76,11 @@ class Sizes:
         logits = 3 * 4 * spec.vocab  # and the sampler's two scores for each token
         splits = 128 * heads * max(spec.head_dim, 64)
         rounds = MAX_ROUND_ROWS * (row + max(2 * logits, scanned + splits))
-        return int(max(prefill, rounds) * _GAPS)
+        return max(prefill, rounds)
 
 
 def _row_bytes(spec: ModelSpec) -> int:
-    """A bound on one row's activations: the stream's, and those of the larger kind of block."""
+    """A bound on one row's activations: the stream's, the larger kind of block's, and gaps."""
     heads = max(layer.heads for layer in spec.layers)
     attention = (5 * heads // 2 + max(SLAB_CHUNKS) * spec.kv_heads) * spec.head_dim
     mlp = max(

@@ -25,7 +25,7 @@ from shoal.engine.fingerprints import fingerprint
 from shoal.engine.plan import MemoryPlan, plan_memory, with_host_cache
 from shoal.engine.runner import Runner
 from shoal.engine.settings import Settings
-from shoal.engine.sizes import CUDA_CONTEXT_BYTES
+from shoal.engine.sizes import CUDA_CONTEXT_BYTES, GRAPH_BYTES
 from shoal.errors import ShoalError
 from shoal.kernels.batch import PAGE_TOKENS
 from shoal.kernels.twins import Twins
@@ -53,7 +53,8 @@ def start_engine(checkpoint: Checkpoint, settings: Settings, progress: Progress 
     free_ram = free_bytes(torch.device("cpu")) if gpu else budget - plan.nbytes
     plan = with_host_cache(plan, settings, free_ram, pinnable_bytes() if gpu else None)
     if gpu:
-        cap_tensors(device, settings.vram_bytes and settings.vram_bytes - plan.parts["runtime"])
+        outside_pytorch = CUDA_CONTEXT_BYTES + GRAPH_BYTES
+        cap_tensors(device, settings.vram_bytes and settings.vram_bytes - outside_pytorch)
     try:
         runner = load(checkpoint, drafter, plan, _tuned() if gpu else Twins(), device, progress)
         speculator = Speculator(

@@ -30,6 +30,7 @@ def launches(runner: Runner) -> list[Launch]:
             shape = runner.shape(rows, sequences, drafts, alternatives=False)
             words = torch.tensor(rounds.describe([], rows, sequences), dtype=torch.int32)
             runner.round(shape._replace(kinds=kinds), words.to(runner.device))
+        runner.cache.full.cold.follow()
         chunk = capacity.chunk_tokens
         tokens = [0] * min(2 * MAX_ROUND_ROWS, chunk)
         runner.prefill(Span(0, 0, tokens), encodes=True)

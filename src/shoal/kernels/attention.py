@@ -124,21 +124,21 @@ def _weigh(parts: tl.tensor, mass: tl.tensor, peak: tl.tensor) -> tl.tensor:
     return tl.sum(tl.where(weight > 0, parts * weight, 0.0), 0, keep_dims=True), tl.sum(weight)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["cold_from"])
 def _merge_kernel(
     values: tl.tensor, masses: tl.tensor, cold_values: tl.tensor, cold_masses: tl.tensor,
     gates: tl.tensor, positions: tl.tensor, out: tl.tensor, outliers: tl.tensor,
-    HEADS: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr, COLD_SPLITS: tl.constexpr,
-    ROTATED: tl.constexpr, BLOCK_D: tl.constexpr,
+    cold_from: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr,
+    COLD_SPLITS: tl.constexpr, ROTATED: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     row, head, d = tl.program_id(1), tl.program_id(0), tl.arange(0, BLOCK_D)[None, :]
-    index, alive = row * HEADS + head, tl.load(positions + row) >= 0
+    index, position = row * HEADS + head, tl.load(positions + row)
     gate = 1.0 if gates is None else tl.load(gates + index)
-    parts, mass = _load_splits(values, masses, index, alive, d, DIM, SPLITS)
+    parts, mass = _load_splits(values, masses, index, position >= 0, d, DIM, SPLITS)
     peak = tl.maximum(tl.max(mass), -1e30)
     if cold_values is not None:
         cold, cold_mass = _load_splits(
-            cold_values, cold_masses, index, alive, d, BLOCK_D, COLD_SPLITS
+            cold_values, cold_masses, index, position >= cold_from, d, BLOCK_D, COLD_SPLITS
         )
         peak = tl.maximum(tl.max(cold_mass), peak)
     merged, total = _weigh(parts, mass, peak)
@@ -182,17 +182,18 @@ def empty_partial(queries: Queries, splits: int, channels: int) -> Partial:
 
 
 def merge(
-    queries: Queries, plain: Partial, cold: Partial | None, rotated: bool, batch: Batch
-) -> Operand:
-    """Combine the splits, in order, and apply the gate. The cold ones may still be rotated."""
+    queries: Queries, plain: Partial, batch: Batch, cold: Partial | None = None,
+    cold_from: int = 0, rotated: bool = False,
+) -> Operand:  # fmt: skip
+    """Combine the splits in order, and gate. Rows before position `cold_from` have no cold ones."""
     rows, heads, splits, dim = plain.values.shape
     _, _, cold_splits, width = cold.values.shape if cold else (0, 0, 0, dim)
     out = Operand.empty(rows, heads * dim, batch.counters)
     launch(
         _merge_kernel, (heads, rows), *plain, *(cold or (None, None)), queries.gates,
-        batch.positions, *out, HEADS=heads, DIM=dim, SPLITS=splits, COLD_SPLITS=cold_splits,
-        ROTATED=rotated, BLOCK_D=max(16, triton.next_power_of_2(width)),
-        num_warps=1 if splits + cold_splits <= 16 else 2,
+        batch.positions, *out, cold_from, HEADS=heads, DIM=dim, SPLITS=splits,
+        COLD_SPLITS=cold_splits, ROTATED=rotated, BLOCK_D=max(16, triton.next_power_of_2(width)),
+        num_warps=4 if cold else 1 if splits <= 16 else 2,
     )  # fmt: skip
     return out
 
@@ -208,7 +209,7 @@ def attend(
         return out
     parts = empty_partial(queries, 8 if window else 32, dim)
     _launch_attend(queries, kv, batch, parts, window=window, causal=causal)
-    return merge(queries, parts, None, False, batch)
+    return merge(queries, parts, batch)
 
 
 def attend_hot(queries: Queries, kv: PagedKV, tail: int, batch: Batch) -> Partial:

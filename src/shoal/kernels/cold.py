@@ -29,6 +29,11 @@ class Reach(NamedTuple):
     picks: int  # cold ones that a later row reads
     recent: bool = False  # the latest, and not the best
 
+    @property
+    def cold_from(self) -> int:
+        """The first position for which a page is cold."""
+        return (self.tail + 1) * PAGE_TOKENS
+
     def selects(self, position: int) -> bool:
         return not self.recent and position // PAGE_TOKENS >= self.dense
 

@@ -18,7 +18,7 @@ from shoal.kernels.matrix import cdiv
 from shoal.kernels.primitives import COMPILED, PAGE_TOKENS, dot_bf16
 from shoal.kernels.selection import key_products, load_queries
 
-_SPLITS = 32
+_SPLITS = 64
 
 
 @triton.jit
@@ -135,7 +135,7 @@ def _shape(cold: ColdKV, queries: int) -> tuple[int, int, int]:
     """Queries in a tile, warps, and pipeline stages. The first must not change a row's bits."""
     if cold.coding.bits == 16:
         return 32 if queries > 16 and cold.coding.width >= 128 else 16, 4, 2
-    return 16, 1, 2
+    return 16, 1, 3
 
 
 def attend_paged(
@@ -146,7 +146,8 @@ def attend_paged(
     (kv_heads, frames), group = cold.places.shape, heads // len(cold.places)
     near = attention.attend_hot(queries, hot, reach.tail, batch)
     far = attention.empty_partial(queries, _SPLITS, cold.coding.width)
-    coded = selection.code_queries(queries.heads, cold) if bits < 16 or kinds.selecting else None
+    reads_codes = kinds.selecting or (kinds.sweeping and bits < 16)
+    coded = selection.code_queries(queries.heads, cold) if reads_codes else None
     lists: list[Tensor | None] = [None] if kinds.sweeping else []
     if coded and kinds.selecting:
         lists.append(selection.pick(queries.heads, coded, near.masses, cold, reach, batch))
@@ -163,4 +164,4 @@ def attend_paged(
             SCALE=math.log2(math.e) / dim**0.5, HEADS=heads, GROUP=group, **sizes_of(cold),
             SPLITS=_SPLITS, BLOCK_M=block_m, num_warps=warps, num_stages=stages,
         )  # fmt: skip
-    return attention.merge(queries, near, far, bits < 16, batch)
+    return attention.merge(queries, near, batch, far, reach.cold_from, rotated=bits < 16)

@@ -20,7 +20,8 @@ def attend_paged(
     for row, rows, start, slot in batch.spans.tolist():
         for _, same_page in groupby(range(start, start + rows), lambda p: p // PAGE_TOKENS):
             positions = list(same_page)
-            assert kinds.selecting if reach.selects(positions[0]) else kinds.sweeping
+            expected = kinds.selecting if reach.selects(positions[0]) else kinds.sweeping
+            assert expected or positions[0] < reach.cold_from
             part = slice(row + positions[0] - start, row + positions[-1] + 1 - start)
             out[part] = _attend_page(q[part], hot, cold, reach, slot, positions[-1] + 1)
     return gated(queries, out)

@@ -1,7 +1,7 @@
 """Which records a pool keeps, when it cannot keep them all.
 
-Attention reads a missing record from its home, so all of this runs beside the following layers,
-and decides only how soon a later round finishes.
+Attention reads a missing record from its home, so all of this runs between rounds, and decides
+only how soon a later round finishes.
 """
 
 import triton
@@ -15,10 +15,10 @@ from shoal.kernels.selection import highest, warps_for
 
 DECAY, NEWCOMER = tl.constexpr(layout.DECAY), tl.constexpr(layout.NEWCOMER)
 AGEING = tl.constexpr(layout.AGEING)
-_COPIERS = 8  # for each head: enough to fill the bus, and few enough to leave the GPU free
+_COPIERS = 4  # for each head: enough to fill the bus
 
 
-@triton.jit(do_not_specialize=["places", "interest", "scores", "frames", "pool_places"])
+@triton.jit(do_not_specialize=["frames", "pool_places"])
 def _admit_kernel(
     places: tl.tensor, interest: tl.tensor, scores: tl.tensor, traffic: tl.tensor,
     wanted: tl.tensor, freed: tl.tensor, counts: tl.tensor, frames: tl.tensor,
@@ -48,7 +48,7 @@ def _admit_kernel(
     tl.atomic_add(traffic + 2, tl.sum(coming).to(tl.int64))
 
 
-@triton.jit(do_not_specialize=["places", "wanted", "freed", "frames", "pool_places", "most"])
+@triton.jit(do_not_specialize=["frames", "pool_places", "most"])
 def _fetch_kernel(
     home: tl.tensor, pool: tl.tensor, places: tl.tensor, wanted: tl.tensor, freed: tl.tensor,
     counts: tl.tensor, frames: tl.tensor, pool_places: tl.tensor, most: tl.tensor,

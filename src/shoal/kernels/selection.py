@@ -166,7 +166,7 @@ def code_queries(queries: Tensor, cold: ColdKV) -> CodedQueries:
 
 def _scan_shape(queries: int) -> tuple[int, int, int]:
     """Queries in a tile, warps, and pipeline stages."""
-    return 16 if queries <= 16 else 32, 1, 3
+    return 16 if queries <= 48 else 32, 1, 3
 
 
 def pick(

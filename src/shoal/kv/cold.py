@@ -57,17 +57,15 @@ class ColdStore:
         )
         self.layers = [_heads(self.all, i * kv_heads, kv_heads) for i in range(layers)]
         self._ops, self._look_ahead = ops, policy.look_ahead
-        self._scores = torch.zeros(layers, kv_heads, frames, device=device)
+        self._scores = torch.zeros(heads, frames, device=device)
         self._traffic = torch.zeros(3, dtype=torch.int64, device=device)
-        sizes = (kv_heads, resident), (kv_heads, resident), (kv_heads,)
+        sizes = (heads, resident), (heads, resident), (heads,)
         self._moves = Moves(*(torch.zeros(s, dtype=torch.int32, device=device) for s in sizes))
-        self._aside = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._forked = False
 
     @property
     def table_bytes(self) -> int:
-        cold = self.all
-        return sum(t.nbytes for t in (cold.table, cold.places, cold.interest, self._scores))
+        tables = self.all.table, self.all.places, self.all.interest, self._scores, *self._moves
+        return sum(table.nbytes for table in tables)
 
     def traffic(self) -> Traffic:
         return Traffic(*self._traffic.tolist())
@@ -85,22 +83,11 @@ class ColdStore:
             moves = Moves(numbers.repeat(len(places), 1), places.index_select(1, numbers), counts)
             self._ops.fetch(self.all, moves)
 
-    def follow(self, layer: int) -> None:
-        """Move records after what a layer has just read, while the next layers run."""
+    def follow(self) -> None:
+        """Queue the moves that a round's reads call for. They run while the host is busy."""
         if self.all.paging:
-            if self._aside:
-                self._aside.wait_stream(torch.cuda.current_stream())
-                self._forked = True
-            cold, scores = self.layers[layer], self._scores[layer]
-            with torch.cuda.stream(self._aside):
-                self._ops.admit(cold, scores, self._look_ahead, self._traffic, self._moves)
-                self._ops.fetch(cold, self._moves)
-
-    def join(self) -> None:
-        """Call at the end of a round."""
-        if self._aside and self._forked:
-            torch.cuda.current_stream().wait_stream(self._aside)
-            self._forked = False
+            self._ops.admit(self.all, self._scores, self._look_ahead, self._traffic, self._moves)
+            self._ops.fetch(self.all, self._moves)
 
 
 def _heads(cold: ColdKV, first: int, count: int) -> ColdKV:

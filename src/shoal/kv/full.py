@@ -23,16 +23,12 @@ SLAB_CHUNKS = (4, 2, 1)  # the sizes in which earlier pages are expanded: few, a
 
 class InRound(NamedTuple):
     kv: PagedKV
-    store: ColdStore
-    layer: int
+    cold: ColdKV
     reach: Reach
     kinds: Kinds
 
     def attend(self, ops: Twins, queries: Queries, spec: LayerSpec, batch: Batch) -> Operand:
-        cold = self.store.layers[self.layer]
-        attended = ops.attend_paged(queries, self.kv, cold, self.reach, self.kinds, batch)
-        self.store.follow(self.layer)
-        return attended
+        return ops.attend_paged(queries, self.kv, self.cold, self.reach, self.kinds, batch)
 
 
 class Chunk(NamedTuple):
@@ -105,7 +101,8 @@ class FullLayers:
         return self._hot.pool.nbytes + self._scratch.pool.nbytes
 
     def for_round(self, kinds: Kinds) -> list[InRound]:
-        return [InRound(kv, self.cold, i, self._reach, kinds) for i, kv in enumerate(self._layers)]
+        layers = zip(self._layers, self.cold.layers, strict=True)
+        return [InRound(hot, cold, self._reach, kinds) for hot, cold in layers]
 
     def for_prefill(self, slot: int, start: int, end: int, bounded: bool) -> list[InPrefill]:
         """A `bounded` chunk reads only the first page and the latest of those before its cell."""
