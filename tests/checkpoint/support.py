@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 import pytest
 
+from shoal.checkpoint.tensors import PACKED_ENCODINGS
 from shoal.errors import ShoalError
 from tests.builders.ggufs import write_gguf
 
@@ -22,8 +23,19 @@ def stored_bytes(tensor):
     return np.frombuffer(data, np.uint8).reshape(*tensor.shape[:-1], -1)
 
 
+def decode_blocks(data, encoding):
+    """By the gguf package, or by compressed-tensors' formula, which is tested against that one."""
+    if encoding not in PACKED_ENCODINGS:
+        return gguf.dequantize(data, gguf.GGMLQuantizationType(encoding.number))
+    blocks, bits = data.reshape(-1, encoding.block_bytes), int(encoding.name[3])
+    scales = (blocks[:, :2].copy().view("<u2").astype("<u4") << 16).view("<f4")
+    fields = blocks[:, 2:].copy().view("<u4")[..., None] >> np.arange(0, 32, bits) & 2**bits - 1
+    weights = scales * (fields.reshape(len(blocks), -1) - 2 ** (bits - 1)).astype("f4")
+    return weights.reshape(*data.shape[:-1], -1)
+
+
 def decoded(tensor):
-    return gguf.dequantize(stored_bytes(tensor), gguf.GGMLQuantizationType(tensor.encoding.number))
+    return decode_blocks(stored_bytes(tensor), tensor.encoding)
 
 
 def assert_holds(checkpoint, arrays):

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from shoal.checkpoint import open_model
 from shoal.checkpoint.spec import ExpertsSpec
-from shoal.checkpoint.tensors import Encoding
+from shoal.checkpoint.tensors import GGUF_ENCODINGS
 from tests.builders.folders import XS, S, save, write_laguna, write_llama
 from tests.builders.ggufs import (
     converted_arrays,
@@ -78,12 +78,12 @@ def test_a_stored_sliding_pattern_wins_over_the_usual_one(laguna):
 @pytest.mark.parametrize("parts", [1, 3])
 def test_mixed_encodings_give_what_the_gguf_package_decodes(tmp_path, parts):
     def choose(name):
-        return list(Encoding)[zlib.crc32(name.encode()) % len(Encoding)]
+        return GGUF_ENCODINGS[zlib.crc32(name.encode()) % len(GGUF_ENCODINGS)]
 
     source = write_laguna(tmp_path / "source", layers=3, dense_width=256)
     path = write_gguf(tmp_path / "model.gguf", source, encoding=choose, parts=parts)
     model = open_model(path)
-    assert {tensor.encoding for tensor in model.tensors.values()} == set(Encoding)
+    assert {tensor.encoding for tensor in model.tensors.values()} == set(GGUF_ENCODINGS)
     assert len({tensor.extents[0].path for tensor in model.tensors.values()}) == parts
     assert_holds(model, dequantised_arrays(path))
 

@@ -69,16 +69,13 @@ def test_the_published_header_of_the_s_drafter_opens(tmp_path):
         open_drafter(tmp_path, model_spec(published(XS_CONFIG)))
 
 
-@pytest.mark.parametrize(
-    ("config", "cause"),
-    [
-        ("xs-2.1-int4/config.json", "compressed-tensors, which is not supported yet"),
-        ("xs-2.1/config.nvfp4-mlx.json", "nvfp4, which is not supported"),
-    ],
-)
-def test_published_quantised_safetensors_are_refused_by_name(config, cause):
-    with refusal(cause, "GGUF"):
-        model_spec(published(config))
+def test_the_rotated_int4_config_describes_the_same_model():
+    assert model_spec(published("xs-2.1-int4/config.json")) == model_spec(published(XS_CONFIG))
+
+
+def test_the_nvfp4_config_is_refused_by_name():
+    with refusal("nvfp4, which is not supported", "GGUF"):
+        model_spec(published("xs-2.1/config.nvfp4-mlx.json"))
 
 
 def test_published_text_settings_are_read(laguna):

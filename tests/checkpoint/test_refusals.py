@@ -258,7 +258,7 @@ def test_gguf_keys_that_change_the_maths(request, family, key, value):
         ({"num_experts_per_tok": 9}, "9 chosen experts out of 8"),
         ({"num_attention_heads_per_layer": [6]}, "each of 5 layers"),
         ({"architectures": ["\x1b[2J" + "x" * 999]}, "\\x1b[2J"),
-        ({"quantization_config": {"quant_method": "compressed-tensors"}}, "not supported yet"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq, which is not supported"),
     ],
 )
 def test_impossible_or_unsupported_config_values(laguna, changes, cause):

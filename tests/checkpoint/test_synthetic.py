@@ -5,7 +5,6 @@ import shutil
 from collections import Counter
 from types import SimpleNamespace
 
-import gguf
 import numpy as np
 import pytest
 
@@ -14,7 +13,7 @@ from shoal.bench.synthetic import random_blocks, write_synthetic
 from shoal.bench.synthetic_tensors import draft_tensors, target_tensors
 from shoal.checkpoint import open_drafter, open_model
 from shoal.checkpoint.tensors import Encoding
-from tests.checkpoint.support import decoded, refusal
+from tests.checkpoint.support import decode_blocks, decoded, refusal
 
 SMALL = {"layers": 5, "experts": 8, "seed": 3}
 
@@ -87,7 +86,7 @@ def test_impossible_options_are_refused(tmp_path, options):
 @pytest.mark.parametrize("encoding", Encoding)
 def test_random_blocks_decode_to_the_asked_shape_and_spread(encoding):
     blocks = random_blocks(encoding, (2, 32, 1024), std=0.05, seed=1)
-    weights = gguf.dequantize(blocks, gguf.GGMLQuantizationType(encoding.number))
+    weights = decode_blocks(blocks, encoding)
     assert weights.shape == (2, 32, 1024)
     assert (weights.mean(), weights.std()) == pytest.approx((0, 0.05), abs=0.004)
     assert np.array_equal(blocks, random_blocks(encoding, (2, 32, 1024), std=0.05, seed=1))

@@ -70,6 +70,10 @@ def q5_k_with_f16_attention(name):
     return Encoding.F32 if "inp" in name else Encoding.F16 if "attn" in name else Encoding.Q5_K
 
 
+def packed_experts(*by_layer):
+    return lambda name: by_layer[int(name.split(".")[1]) - 1] if "exps" in name else Encoding.BF16
+
+
 def lucebox_drafter(name):
     return (
         Encoding.Q8_0 if name == "fc" else Encoding.BF16 if "attn_gate" in name else Encoding.Q4_0
@@ -84,6 +88,8 @@ def models():
     yield *xs, q4_k_m, lucebox_drafter, small_card
     large = laguna(3072, 72, 12288, 1024, 10)
     yield *large, with_q8_0_attention, lambda _: Encoding.BF16, Policy(8, AUTO)
+    yield large[0], None, packed_experts(Encoding.INT4_G32, Encoding.BF16), None, Policy(8, AUTO)
+    yield xs[0], None, packed_experts(Encoding.INT4_G128, Encoding.INT8_G128), None, small_card
     yield smollm, None, lambda _: Encoding.BF16, None, Policy()
     yield xs[0], None, q5_k_with_f16_attention, None, Policy(16, AUTO)
 

@@ -1,6 +1,5 @@
 """Inputs for kernel tests, which run on the GPU if there is one and in the interpreter if not."""
 
-import gguf
 import torch
 
 from shoal.bench.synthetic_blocks import random_blocks
@@ -9,6 +8,7 @@ from shoal.kernels.batch import Batch, Counters
 from shoal.kernels.matrix import Matrix
 from shoal.kernels.tuned import Tuned
 from shoal.kernels.twins import Twins
+from tests.checkpoint.support import decode_blocks
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -28,12 +28,12 @@ def operand(values):
 
 
 def matrix_and_weights(encoding, rows, columns, experts=1, seed=0):
-    """A matrix, and its weights [experts, rows, columns] as the gguf package decodes them."""
+    """A matrix, and its weights [experts, rows, columns] as `decode_blocks` gives them."""
     held = -(-rows // 16) * 16
     data = random_blocks(encoding, (experts * held, columns), std=columns**-0.5, seed=seed)
     matrix = Matrix.zeros(encoding, rows, columns, experts, DEVICE)
     matrix.write(0, torch.tensor(data, device=DEVICE), encoding)
-    weights = gguf.dequantize(data, gguf.GGMLQuantizationType(encoding.number))
+    weights = decode_blocks(data, encoding)
     return matrix, torch.tensor(weights, device=DEVICE).view(experts, held, columns)[:, :rows]
 
 

@@ -24,7 +24,7 @@ FLOAT16 = 2e-3
 
 @every_encoding
 @pytest.mark.parametrize("rows", [1, 19, 130])
-def test_a_product_is_that_of_the_weights_gguf_decodes(encoding, rows):
+def test_a_product_is_that_of_the_decoded_weights(encoding, rows):
     (matrix, weights), x = matrix_and_weights(encoding, 40, 512), randn(rows, 512)
     expected = x.double() @ weights[0].double().T
     assert_near(twins.matmul([matrix], Operand(x)).sum(1), expected, 1e-5)
@@ -69,7 +69,9 @@ def experts_of(routed, shared, rows, columns, count=3):
 
 
 @pytest.mark.parametrize("rows", [1, 11, 130])
-@pytest.mark.parametrize(("routed", "shared"), [(Q4_K, Q4_K), (Q6_K, Q8_0), (BF16, BF16)])
+@pytest.mark.parametrize(
+    ("routed", "shared"), [(Q4_K, Q4_K), (Q6_K, Q8_0), (BF16, BF16), (Encoding.INT4_G32, BF16)]
+)
 def test_each_row_meets_its_own_experts(routed, shared, rows):
     weights, x = experts_of(routed, shared, 48, 256), randn(rows, 256)
     routing = tuned.route(randn(rows, 1, 3), randn(3) / 10, 2, 2.5, batch_of((0, 0, rows)))
@@ -82,7 +84,7 @@ def test_each_row_meets_its_own_experts(routed, shared, rows):
 
 
 @every_encoding
-def test_embedding_gives_the_rows_gguf_decodes(encoding):
+def test_embedding_gives_the_decoded_rows(encoding):
     table, weights = matrix_and_weights(encoding, 40, 512)
     tokens = torch.tensor([0, 39, 17], dtype=torch.int32, device=DEVICE)
     assert torch.equal(twins.embed(table, tokens), weights[0, tokens])

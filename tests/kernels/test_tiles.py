@@ -8,10 +8,15 @@ from tests.kernels.support import matrix_and_weights
 
 
 @pytest.mark.parametrize("encoding", Encoding, ids=lambda e: e.name)
-def test_repacking_keeps_the_size_and_every_weight_that_gguf_decodes(encoding):
+def test_repacking_keeps_the_size_and_every_weight(encoding):
     matrix, weights = matrix_and_weights(encoding, 256, 512)
     assert matrix.bands.nbytes == encoding.nbytes(256 * 512)
     assert torch.equal(matrix.read(0, 16), weights[0])
+
+
+def test_a_last_group_of_128_may_fill_half_a_tile():
+    matrix, weights = matrix_and_weights(Encoding.INT4_G128, 32, 384)
+    assert torch.equal(matrix.read(0, 2), weights[0])
 
 
 @pytest.mark.parametrize("encoding", [Encoding.Q4_0, Encoding.Q8_0], ids=lambda e: e.name)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shoal.checkpoint.tensors import Encoding
+from shoal.checkpoint.tensors import GGUF_ENCODINGS, Encoding
 from tests.builders.folders import write_laguna, write_llama
 from tests.builders.ggufs import write_dequantised, write_gguf
 from tests.engine.support import started
@@ -13,7 +13,7 @@ def mixed(usual, **by_ending):
     return lambda name: next((e for end, e in by_ending.items() if name.endswith(end)), usual)
 
 
-ENCODINGS = {encoding.name: encoding for encoding in Encoding} | {
+ENCODINGS = {encoding.name: encoding for encoding in GGUF_ENCODINGS} | {
     "v_unlike_q_and_k": mixed(Encoding.Q4_K, attn_v=Encoding.Q6_K, down_exps=Encoding.Q6_K),
     "shared_unlike_routed": mixed(Encoding.Q4_K, shexp=Encoding.Q8_0, attn_gate=Encoding.BF16),
     "float_experts": mixed(Encoding.Q8_0, exps=Encoding.BF16),

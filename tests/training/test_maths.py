@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from shoal import LLM
 from shoal.checkpoint import open_drafter, open_model
-from shoal.checkpoint.tensors import Encoding, Extent, StoredTensor
+from shoal.checkpoint.tensors import GGUF_ENCODINGS, Extent, StoredTensor
 from shoal.speculation.replay import Replay
 from shoal.training import lessons
 from shoal.training.answers import Answer, Question, before_looping, by_engine, in_bulk
@@ -54,7 +54,7 @@ def assert_alike(found, expected, device):
     assert device == "cuda" or errors.max() < 3e-4  # on a GPU two experts may swap
 
 
-@pytest.mark.parametrize("encoding", [each for each in Encoding if each.quantised])
+@pytest.mark.parametrize("encoding", [each for each in GGUF_ENCODINGS if each.quantised])
 def test_quantised_weights_are_decoded_as_the_gguf_package_does(encoding, device, tmp_path):
     data = np.random.default_rng(0).integers(0, 256, (6, encoding.nbytes(512)), np.uint8)
     (tmp_path / "data").write_bytes(data.tobytes())

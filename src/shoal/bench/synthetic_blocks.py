@@ -8,7 +8,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.checkpoint.tensors import Encoding
+from shoal.checkpoint.tensors import PACKED_ENCODINGS, Encoding
 
 Bytes = NDArray[np.uint8]
 Bits = np.random.SFC64
@@ -39,6 +39,9 @@ def random_blocks(
         blocks[:, 2:4] = half_bytes(jitter[:, 1] * std / rms * middle)
     elif encoding is Encoding.Q6_K:
         blocks[:, 208:] = half_bytes(jitter[:, 0] * std / (uniform_std(256) * uniform_std(64)))
+    elif encoding in PACKED_ENCODINGS:
+        d = jitter[:, 0] * std / uniform_std(2**encoding.bits)
+        blocks[:, :2] = bfloat_bytes(np.where(jitter[:, 1] < 1, -d, d))
     else:
         d = jitter[:, 0] * std / uniform_std(16 if encoding is Encoding.Q4_0 else 256)
         blocks[:, :2] = half_bytes(np.where(jitter[:, 1] < 1, -d, d))
@@ -88,8 +91,7 @@ def float_weights(
     values = (mean + levels * (std / uniform_std(1 << 16))).astype("<f4")
     if encoding is Encoding.F16:
         return half_bytes(values)
-    raw = values.view(np.uint8)
-    return np.ascontiguousarray(raw[:, 2:]) if encoding is Encoding.BF16 else raw
+    return bfloat_bytes(values) if encoding is Encoding.BF16 else values.view(np.uint8)
 
 
 def blocks_under(bits: Bits, weights: int, encoding: Encoding, at: int, scales: Bytes) -> Bytes:
@@ -113,6 +115,10 @@ def random_bytes(bits: Bits, rows: int, columns: int) -> Bytes:
 
 def half_bytes(values: NDArray[np.floating]) -> Bytes:
     return values.astype("<f2").reshape(-1, 1).view(np.uint8)
+
+
+def bfloat_bytes(values: NDArray[np.floating]) -> Bytes:
+    return np.ascontiguousarray(values.astype("<f4").reshape(-1, 1).view(np.uint8)[:, 2:])
 
 
 def uniform_std(levels: int) -> float:

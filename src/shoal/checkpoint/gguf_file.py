@@ -21,7 +21,7 @@ from shoal.checkpoint.faults import (
 )
 from shoal.checkpoint.fields import Fields
 from shoal.checkpoint.files import ON_DISK, Files
-from shoal.checkpoint.tensors import Encoding, Extent, StoredTensor
+from shoal.checkpoint.tensors import GGUF_ENCODINGS, Extent, StoredTensor
 from shoal.errors import ShoalError
 
 MAX_KEYS = 4096
@@ -34,7 +34,7 @@ FLOAT32, STRING, ARRAY = 6, 8, 9
 SCALARS = {
     0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d",
 }  # fmt: skip
-ENCODINGS = {encoding.number: encoding for encoding in Encoding}
+ENCODINGS = {encoding.number: encoding for encoding in GGUF_ENCODINGS}
 SPLIT_NAME = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})\.gguf")
 
 
@@ -194,7 +194,8 @@ def stored_tensor(path: Path, entry: Entry, data_start: int) -> StoredTensor:
     if encoding is None:
         raise ShoalError(
             f"In {path}, {shown(entry.name)} is {type_name(entry.type_number)}, which is not "
-            f"supported (supported: {', '.join(Encoding.__members__)}). Use the Q4_K_M file."
+            f"supported (supported: {', '.join(e.name for e in GGUF_ENCODINGS)}). "
+            "Use the Q4_K_M file."
         )
     if not entry.shape or entry.shape[-1] % encoding.block_weights:
         raise damaged(path, f"the rows of {shown(entry.name)} are not whole {encoding.name} blocks")

@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from typing import Literal
 
-from shoal.checkpoint import consistency
+from shoal.checkpoint import compressed, consistency
 from shoal.checkpoint.consistency import MAX_BLOCK, MAX_EXPERTS, MAX_HEAD_DIM, MAX_LAYERS, MIN_THETA
 from shoal.checkpoint.faults import shown
 from shoal.checkpoint.fields import Fields
@@ -155,10 +155,12 @@ def refuse_other_maths(config: Fields) -> None:
     if key in config:
         scheme = config.section(key)
         method = shown(scheme.get(scheme.spelling("quant_method", "mode"), "an unnamed method"))
-        raise ShoalError(
-            f"{config.path} describes weights quantised with {method}, which is not supported"
-            f"{' yet' if method == 'compressed-tensors' else ''}. Use a GGUF or BF16 checkpoint."
-        )
+        if method != compressed.METHOD:
+            raise ShoalError(
+                f"{config.path} describes weights quantised with {method}, which is not supported. "
+                "Use a GGUF, BF16 or compressed-tensors INT4 checkpoint."
+            )
+        compressed.check_scheme(scheme)
     config.allow_only("hidden_act", "silu", "swish")
     config.allow_only("gating", "per-head", "per_head", True)
     if "gating_types" in config and set(config.texts("gating_types")) - {"per_head", "per-head"}:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from shoal.checkpoint import gguf_names, gguf_spec, json_spec, safetensors_names
 from shoal.checkpoint.choice import CONFIG
+from shoal.checkpoint.compressed import PackedLedger
 from shoal.checkpoint.contents import Checkpoint, DraftCheckpoint, TextConfig
 from shoal.checkpoint.faults import shown
 from shoal.checkpoint.fields import read_json
@@ -85,7 +86,9 @@ def open_drafter(
 
 
 def ledger_of(found: Located, progress: Progress) -> Ledger:
-    return Ledger(found.weights.parent, read_safetensors(found.weights, progress, found.files))
+    return PackedLedger(
+        found.weights.parent, read_safetensors(found.weights, progress, found.files)
+    )
 
 
 @contextmanager

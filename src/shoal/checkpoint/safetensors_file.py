@@ -23,6 +23,8 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MAX_AXES = 4
 ENCODINGS = {"F32": Encoding.F32, "F16": Encoding.F16, "BF16": Encoding.BF16}
+WORDS = {"I32": Encoding.F32}  # of packed integers, whose encoding only their scales can tell
+UNUSED = ("__metadata__", ".weight_shape")  # the config gives every shape
 SHARD_NAME = re.compile(r"[\w][\w. +-]{0,200}\.safetensors")
 
 
@@ -74,7 +76,7 @@ def read_shard(path: Path, files: Files) -> dict[str, StoredTensor]:
         if 8 + length > size:
             raise cut_off(path, size, 8 + length)
         header = parse_json(path, file.read(length))
-    names = (name for name in header.values if name != "__metadata__")
+    names = (name for name in header.values if not name.endswith(UNUSED))
     tensors = {name: stored_tensor(header, name, 8 + length) for name in names}
     check_extents(path, size, {name: tensor.extents[0] for name, tensor in tensors.items()})
     return tensors
@@ -82,11 +84,12 @@ def read_shard(path: Path, files: Files) -> dict[str, StoredTensor]:
 
 def stored_tensor(header: Fields, name: str, data_start: int) -> StoredTensor:
     entry = header.section(name)
-    encoding = ENCODINGS.get(entry.text("dtype"))
+    supported = WORDS if name.endswith(".weight_packed") else ENCODINGS
+    encoding = supported.get(entry.text("dtype"))
     if encoding is None:
         raise ShoalError(
             f"In {header.path}, {shown(name)} is {shown(entry.text('dtype'))}, which is not "
-            f"supported (supported: {', '.join(ENCODINGS)}). Use a BF16 or GGUF checkpoint."
+            f"supported (supported: {', '.join(supported)}). Use a BF16, INT4 or GGUF checkpoint."
         )
     shape = entry.integers("shape", high=MAX_FILE_BYTES)
     offsets = entry.integers("data_offsets", high=MAX_FILE_BYTES)

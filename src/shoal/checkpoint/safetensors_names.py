@@ -2,7 +2,7 @@
 
 from shoal.checkpoint.shapes import Ledger, Shape, draft_shapes, model_shapes
 from shoal.checkpoint.spec import DraftSpec, ModelSpec
-from shoal.checkpoint.tensors import StoredTensor
+from shoal.checkpoint.tensors import StoredTensor, stacked
 from shoal.errors import ShoalError
 
 PROJECTIONS = ("gate", "up", "down")
@@ -87,5 +87,4 @@ def experts(ledger: Ledger, prefix: str, part: str, shape: Shape) -> StoredTenso
             f"In {ledger.path}, the tensors {prefix}*.{part}_proj.weight differ in type. "
             "Convert them to one type."
         )
-    extents = tuple(extent for expert in each for extent in expert.extents)
-    return StoredTensor(shape, each[0].encoding, extents)
+    return stacked(each, shape)

@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from shoal.checkpoint.files import ON_DISK, Files
 from shoal.errors import ShoalError
 
+SCALE_BYTES = 2
+
 
 class Encoding(Enum):
-    """How weights are stored: GGUF's type number, weights in a block, and bytes in a block."""
+    """How weights are stored: GGUF's type number, weights in a block, and bytes in a block.
+
+    The last four are compressed-tensors', under numbers of our own. Their block is a bfloat16 scale
+    and then its group's integers, each raised by half its range, the first in the lowest bits.
+    """
 
     F32 = (0, 1, 4)
     F16 = (1, 1, 2)
@@ -23,6 +32,10 @@ class Encoding(Enum):
     Q4_K = (12, 256, 144)
     Q5_K = (13, 256, 176)
     Q6_K = (14, 256, 210)
+    INT4_G32 = (1001, 32, 18)
+    INT4_G128 = (1002, 128, 66)
+    INT8_G32 = (1003, 32, 34)
+    INT8_G128 = (1004, 128, 130)
 
     def __init__(self, number: int, block_weights: int, block_bytes: int) -> None:
         self.number, self.block_weights, self.block_bytes = number, block_weights, block_bytes
@@ -31,8 +44,17 @@ class Encoding(Enum):
     def quantised(self) -> bool:
         return self.block_weights > 1
 
+    @property
+    def bits(self) -> int:
+        """Of a weight, without its share of the scales."""
+        return 8 * self.block_bytes // self.block_weights
+
     def nbytes(self, weights: int) -> int:
         return weights // self.block_weights * self.block_bytes
+
+
+GGUF_ENCODINGS = tuple(encoding for encoding in Encoding if encoding.number < 1000)
+PACKED_ENCODINGS = tuple(encoding for encoding in Encoding if encoding.number > 1000)
 
 
 class Extent(NamedTuple):
@@ -50,6 +72,7 @@ class StoredTensor:
     shape: tuple[int, ...]
     encoding: Encoding
     extents: tuple[Extent, ...]
+    scales: tuple[Extent, ...] = ()  # where a file keeps them apart from the integers
 
     @property
     def rows(self) -> int:
@@ -66,21 +89,47 @@ class StoredTensor:
 
     def select(self, first_row: int, rows: int) -> StoredTensor:
         """A matrix of some of the rows."""
-        skip, wanted = first_row * self.row_bytes, rows * self.row_bytes
-        extents = []
-        for path, offset, nbytes in self.extents:
-            taken = min(nbytes - skip, wanted)
-            if taken > 0:
-                extents.append(Extent(path, offset + skip, taken))
-                wanted -= taken
-            skip = max(skip - nbytes, 0)
-        return StoredTensor((rows, self.shape[-1]), self.encoding, tuple(extents))
+        apart = self.shape[-1] // self.encoding.block_weights * SCALE_BYTES if self.scales else 0
+        own = self.row_bytes - apart
+        extents = _span(self.extents, first_row * own, rows * own)
+        scales = _span(self.scales, first_row * apart, rows * apart)
+        return StoredTensor((rows, self.shape[-1]), self.encoding, extents, scales)
 
     def read_into(self, buffer: memoryview, files: Files = ON_DISK) -> None:
-        """Fill a flat buffer of `nbytes` bytes. Several threads may read at once."""
-        for path, offset, nbytes in self.extents:
-            with files.open(path) as file:
-                file.seek(offset)
-                if file.readinto(buffer[:nbytes]) != nbytes:
-                    raise ShoalError(f"{path} shrank while it was being read. Download it again.")
-            buffer = buffer[nbytes:]
+        """Fill a flat buffer of `nbytes` bytes with blocks. Several threads may read at once."""
+        if not self.scales:
+            _read(self.extents, buffer, files)
+            return
+        fields = [("scale", "<u2"), ("integers", f"V{self.encoding.block_bytes - SCALE_BYTES}")]
+        blocks = np.frombuffer(buffer, fields)
+        for (field, kind), extents in zip(fields, (self.scales, self.extents), strict=True):
+            data = np.empty(blocks[field].nbytes, np.uint8)
+            _read(extents, data.data, files)
+            blocks[field] = data.view(kind)
+
+
+def stacked(tensors: Sequence[StoredTensor], shape: tuple[int, ...]) -> StoredTensor:
+    """The rows of tensors of one encoding, end to end."""
+    extents = tuple(extent for tensor in tensors for extent in tensor.extents)
+    scales = tuple(extent for tensor in tensors for extent in tensor.scales)
+    return StoredTensor(shape, tensors[0].encoding, extents, scales)
+
+
+def _span(extents: Sequence[Extent], skip: int, wanted: int) -> tuple[Extent, ...]:
+    kept = []
+    for path, offset, nbytes in extents:
+        taken = min(nbytes - skip, wanted)
+        if taken > 0:
+            kept.append(Extent(path, offset + skip, taken))
+            wanted -= taken
+        skip = max(skip - nbytes, 0)
+    return tuple(kept)
+
+
+def _read(extents: Sequence[Extent], buffer: memoryview, files: Files) -> None:
+    for path, offset, nbytes in extents:
+        with files.open(path) as file:
+            file.seek(offset)
+            if file.readinto(buffer[:nbytes]) != nbytes:
+                raise ShoalError(f"{path} shrank while it was being read. Download it again.")
+        buffer = buffer[nbytes:]

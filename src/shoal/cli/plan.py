@@ -117,7 +117,7 @@ def _choices(planned: MemoryPlan, drafter: DraftCheckpoint | None, gpu: bool) ->
 
 
 def _absent_bytes(checkpoint: Checkpoint | DraftCheckpoint) -> int:
-    extents = [extent for tensor in checkpoint.tensors.values() for extent in tensor.extents]
+    extents = [extent for t in checkpoint.tensors.values() for extent in t.extents + t.scales]
     absent = {path for path in {extent.path for extent in extents} if not path.exists()}
     return sum(extent.nbytes for extent in extents if extent.path in absent)
 

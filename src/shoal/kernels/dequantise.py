@@ -13,6 +13,10 @@ from shoal.kernels.primitives import and_or, fma2, halves, spread, word
 
 Q4_0, Q8_0 = tl.constexpr(Encoding.Q4_0.number), tl.constexpr(Encoding.Q8_0.number)
 Q5_K, Q6_K = tl.constexpr(Encoding.Q5_K.number), tl.constexpr(Encoding.Q6_K.number)
+INT4_G32 = tl.constexpr(Encoding.INT4_G32.number)
+INT8_G32 = tl.constexpr(Encoding.INT8_G32.number)
+INT4_G128 = tl.constexpr(Encoding.INT4_G128.number)
+INT8_G128 = tl.constexpr(Encoding.INT8_G128.number)
 
 MAGIC = tl.constexpr(0x64006400)  # (1024, 1024)
 ONE = tl.constexpr(0x3C003C00)
@@ -105,8 +109,13 @@ def _q6_k(tile: tl.tensor, c: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scaled(top: tl.tensor, bottom: tl.tensor, scales: tl.tensor, c: tl.tensor) -> tl.tensor:
-    d = _load(scales + 16 * c + tl.arange(0, 16)[None, :]).reshape(c.shape[0], 8, 2)
+def _scaled(
+    top: tl.tensor, bottom: tl.tensor, scales: tl.tensor, c: tl.tensor, GROUP: tl.constexpr
+) -> tl.tensor:
+    if GROUP == 32:
+        d = _load(scales + 16 * c + tl.arange(0, 16)[None, :]).reshape(c.shape[0], 8, 2)
+    else:
+        d = _load(scales + 8 * (c // 2) + tl.arange(0, 8)[None, :])[:, :, None]
     top_d, bottom_d = spread(d[:, :, None, :, None])
     return (
         fma2(top, top_d.expand_dims(5), word(ZERO)),
@@ -115,21 +124,22 @@ def _scaled(top: tl.tensor, bottom: tl.tensor, scales: tl.tensor, c: tl.tensor) 
 
 
 @triton.jit
-def _q4_0(tile: tl.tensor, c: tl.tensor) -> tl.tensor:
+def _four_bits(tile: tl.tensor, c: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
     q = _fragments(tile, c)
     q = tl.join(q, q >> 8)
     top = fma2(and_or(q, 0x000F000F, word(MAGIC)), word(ONE), word(0xE408E408))  # - (1024 + 8)
     bottom = and_or(q, 0x00F000F0, word(MAGIC))
-    return _scaled(top, fma2(bottom, word(SIXTEENTH), word(0xD480D480)), tile + 512, c)  # - 72
+    bottom = fma2(bottom, word(SIXTEENTH), word(0xD480D480))  # - (64 + 8)
+    return _scaled(top, bottom, tile + 512, c, GROUP)
 
 
 @triton.jit
-def _q8_0(tile: tl.tensor, c: tl.tensor) -> tl.tensor:
+def _eight_bits(tile: tl.tensor, c: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
     q = tl.join(_fragments(tile, c), _fragments(tile + 512, c))
     offset = word(0xE480E480)  # - (1024 + 128)
     top = fma2(and_or(q, 0x00FF00FF, word(MAGIC)), word(ONE), offset)
     bottom = fma2(and_or(q >> 8, 0x00FF00FF, word(MAGIC)), word(ONE), offset)
-    return _scaled(top, bottom, tile + 1024, c)
+    return _scaled(top, bottom, tile + 1024, c, GROUP)
 
 
 @triton.jit
@@ -149,10 +159,14 @@ def load_weights(
         tile, c = first + i % TILES * stride, (0 if CHUNKS == 4 else chunk % 4) + i // TILES
         if ENCODING == Q6_K:
             top, bottom = _q6_k(tile, c)
-        elif ENCODING == Q4_0:
-            top, bottom = _q4_0(tile, c)
-        elif ENCODING == Q8_0:
-            top, bottom = _q8_0(tile, c)
+        elif ENCODING == Q4_0 or ENCODING == INT4_G32:  # noqa: SIM109 (Triton has no `in`)
+            top, bottom = _four_bits(tile, c, 32)
+        elif ENCODING == Q8_0 or ENCODING == INT8_G32:  # noqa: SIM109
+            top, bottom = _eight_bits(tile, c, 32)
+        elif ENCODING == INT4_G128:
+            top, bottom = _four_bits(tile, c, 128)
+        elif ENCODING == INT8_G128:
+            top, bottom = _eight_bits(tile, c, 128)
         else:
             top, bottom = _q4_k_or_q5_k(first, tile, c, stride, TILES, ENCODING == Q5_K)
         w = tl.join(halves(top), halves(bottom)).reshape(CHUNKS, TILES, 8, 4, 4, 2, 2, 2)

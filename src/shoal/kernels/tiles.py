@@ -14,14 +14,20 @@ weights in the words it loads. Offsets below count 32-bit words.
                 832  d, [g half]
     Q8_0          0  bytes [p c g t s j e half]: weight + 128
     Q4_0, Q8_0  end  d, [c g s half]
+
+INT4 and INT8 have the tiles of Q4_0 and Q8_0; in groups of 128, d is [c // 2, g, half]. Their
+bfloat16 scales become float16, which holds any from 2**-17 to 65,280 exactly.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from shoal.checkpoint.tensors import Encoding
+from shoal.checkpoint.tensors import PACKED_ENCODINGS, Encoding
 
 TILE_ROWS, TILE_COLUMNS = 16, 256
 
@@ -161,17 +167,45 @@ def _unpack_q8_0(tiles: Tensor) -> Tensor:
     return _scale_plainly(_reorder(tiles[:, :4096], "pcgtsjeh", _WEIGHTS).float() - 128, tiles)
 
 
-_PACKERS = {
+def _pack_integers(blocks: Tensor, encoding: Encoding) -> list[Tensor]:
+    blocks = blocks.unflatten(-1, (-1, encoding.block_bytes))
+    q, d = blocks[..., 2:], blocks[..., :2].contiguous().view(torch.bfloat16).half()
+    return [
+        _pack_nibbles(_fields(q, 4)) if encoding.bits == 4 else _reorder(q, _WEIGHTS, "pcgtsjeh"),
+        _reorder(d.view(torch.uint8), *_scale_axes(encoding, "b")),
+    ]
+
+
+def _unpack_integers(tiles: Tensor, encoding: Encoding) -> Tensor:
+    end = TILE_ROWS * TILE_COLUMNS * encoding.bits // 8
+    if encoding.bits == 4:
+        q = _unpack_nibbles(tiles).float() - 8
+    else:
+        q = _reorder(tiles[:, :end], "pcgtsjeh", _WEIGHTS).float() - 128
+    in_rows, in_tile = _scale_axes(encoding)
+    d = _reorder(_halves(tiles[:, end:]), in_tile, in_rows)
+    return d.reshape(len(q), -1, 1) * q.reshape(len(q), -1, encoding.block_weights)
+
+
+def _scale_axes(encoding: Encoding, last: str = "") -> tuple[str, str]:
+    """In a file's rows and in a tile; "k" is c // 2."""
+    in_rows, in_tile = ("hgcs", "cgsh") if encoding.block_weights == 32 else ("hgk", "kgh")
+    return in_rows + last, in_tile + last
+
+
+_PACKERS: dict[Encoding, Callable[[Tensor], list[Tensor]]] = {
     Encoding.Q4_K: _pack_q4_k,
     Encoding.Q5_K: _pack_q5_k,
     Encoding.Q6_K: _pack_q6_k,
     Encoding.Q4_0: _pack_q4_0,
     Encoding.Q8_0: _pack_q8_0,
+    **{encoding: partial(_pack_integers, encoding=encoding) for encoding in PACKED_ENCODINGS},
 }
-_UNPACKERS = {
+_UNPACKERS: dict[Encoding, Callable[[Tensor], Tensor]] = {
     Encoding.Q4_K: _unpack_q4_k,
     Encoding.Q5_K: _unpack_q5_k,
     Encoding.Q6_K: _unpack_q6_k,
     Encoding.Q4_0: _unpack_q4_0,
     Encoding.Q8_0: _unpack_q8_0,
+    **{encoding: partial(_unpack_integers, encoding=encoding) for encoding in PACKED_ENCODINGS},
 }

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shoal.checkpoint.tensors import Encoding, StoredTensor
+from shoal.checkpoint.tensors import Encoding, StoredTensor, stacked
 from shoal.kernels.matrix import FLOAT_TYPES, Linear, Matrix, cdiv, interleave, quantise
 from shoal.kernels.tiles import TILE_ROWS
 from shoal.progress import Progress
@@ -66,11 +66,10 @@ class Weights:
     def linear(self, *names: str) -> Linear:
         """Matrices that read the same input, stacked so that one launch serves them."""
         matrices = []
-        for encoding, group in groupby((self._tensors[n] for n in names), lambda t: t.encoding):
+        for _, group in groupby((self._tensors[n] for n in names), lambda t: t.encoding):
             run = list(group)
             shape = (sum(t.rows for t in run), run[0].shape[-1])
-            extents = tuple(extent for t in run for extent in t.extents)
-            matrices.append(self._allocate([StoredTensor(shape, encoding, extents)]))
+            matrices.append(self._allocate([stacked(run, shape)]))
         return matrices
 
     def alike(self, first: str, second: str) -> bool:

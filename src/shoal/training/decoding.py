@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from shoal.checkpoint.tensors import Encoding, StoredTensor
+from shoal.checkpoint.tensors import PACKED_ENCODINGS, Encoding, StoredTensor
 
 _FLOATS = {Encoding.F32: torch.float32, Encoding.F16: torch.float16, Encoding.BF16: torch.bfloat16}
 
@@ -28,6 +28,9 @@ class Encoded:
 
 def _dequantise(blocks: Tensor, encoding: Encoding) -> Tensor:
     """Blocks [n, bytes] -> float32 weights, in order."""
+    if encoding in PACKED_ENCODINGS:
+        levels = _fields(blocks[:, 2:], 1, encoding.bits) - 2.0 ** (encoding.bits - 1)
+        return blocks[:, :2].view(torch.bfloat16).float() * levels
     if encoding is Encoding.Q8_0:
         return _half(blocks, 0) * blocks[:, 2:].view(torch.int8)
     if encoding is Encoding.Q4_0:
