@@ -7,7 +7,7 @@ from dataclasses import replace
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self, overload
 
-from shoal.checkpoint import open_model
+from shoal.checkpoint import check_pairing, open_model
 from shoal.driver import Driver, Stream
 from shoal.engine.params import SamplingParams
 from shoal.engine.request import Request
@@ -47,6 +47,7 @@ class LLM:
 
         # First, so that an unusable GPU is named before a download and not after it.
         settled = replace(self.settings, device=choose_device(self.settings.device).type)
+        check_pairing(model, settled.draft)
         self.checkpoint = open_model(model, progress)
         self.tokenizer = Tokenizer(self.checkpoint.text)
         self.template = ChatTemplate(self.tokenizer, self.checkpoint.spec.architecture)

@@ -14,7 +14,12 @@ from huggingface_hub import constants
 
 LISTING = re.compile(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?")
 FILE = re.compile(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
+COMMITS = re.compile(r"/api/models/([^/]+/[^/]+)/commits/(main)")
 RANGE = re.compile(r"bytes=(\d+)-(\d+)")
+
+
+def commit_of(revision):
+    return revision if len(revision) == 40 else hashlib.sha1(revision.encode()).hexdigest()
 
 
 def point_client_at(monkeypatch, address):
@@ -72,15 +77,18 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests += 1
         path = unquote(urlsplit(self.path).path)
-        match = LISTING.fullmatch(path) or FILE.fullmatch(path)
+        match = LISTING.fullmatch(path) or COMMITS.fullmatch(path) or FILE.fullmatch(path)
         if not match or match[1] not in self.server.repos:
             return self.fail(401, "RepoNotFound")
         revisions = self.server.repos[match[1]]
-        commits = {hashlib.sha1(name.encode()).hexdigest(): name for name in revisions}
+        commits = {commit_of(name): name for name in revisions}
+        if match.re is COMMITS:
+            entry = {"authors": [], "date": "2026-01-01T00:00:00.000Z", "title": "", "message": ""}
+            return self.send(200, {}, json.dumps([entry | {"id": id} for id in commits]).encode())
         revision = commits.get(match[2], match[2] or "main")
         if revision not in revisions:
             return self.fail(404, "RevisionNotFound")
-        files, commit = revisions[revision], hashlib.sha1(revision.encode()).hexdigest()
+        files, commit = revisions[revision], commit_of(revision)
         if match.re is LISTING:
             siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
             listing = {"id": match[1], "sha": commit, "siblings": siblings}

@@ -78,8 +78,3 @@ def test_a_missing_tokenizer_is_named(llama):
 def test_a_name_of_nothing_lists_the_kinds_of_name(name):
     with refusal("does not exist", "owner/repo", "laguna-xs"):
         open_model(name)
-
-
-def test_laguna_s_is_not_available_yet():
-    with refusal("laguna-s is not available yet", "laguna-xs"):
-        open_model("laguna-s")

@@ -1,5 +1,6 @@
 """Finds a hub model in the local cache, or else downloads just the files that it needs."""
 
+import re
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -9,13 +10,20 @@ from shoal.checkpoint.choice import CONFIG, choose_weights, is_drafter_name, is_
 from shoal.checkpoint.faults import listed, shown
 from shoal.checkpoint.files import ON_DISK, Files
 from shoal.checkpoint.gguf_file import part_names
-from shoal.checkpoint.hub_client import HubName, cache_folder, download_file, list_files
+from shoal.checkpoint.hub_client import (
+    HubName,
+    cache_folder,
+    download_file,
+    list_commits,
+    list_files,
+)
 from shoal.checkpoint.remote import RemoteFiles
 from shoal.checkpoint.safetensors_file import INDEX, shard_names
 from shoal.errors import ShoalError
 
 TOKENIZER = "tokenizer.json"
 TEXT_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja", TOKENIZER)
+SHORT_COMMIT = re.compile(r"[0-9a-f]{7,39}")
 
 
 def fetch(
@@ -26,8 +34,27 @@ def fetch(
         raise ShoalError(
             f"{shown(name.file)} is not a GGUF file. For safetensors, name only {name.repo}."
         )
+    name = with_whole_commit(name)
     cached = find_cached(name, drafter)
     return (cached, ON_DISK) if cached else download(name, drafter, vet, headers_only)
+
+
+def with_whole_commit(name: HubName) -> HubName:
+    """Complete a commit's first digits from the cache, or else from the hub's list of commits."""
+    digits = name.revision or ""
+    if not SHORT_COMMIT.fullmatch(digits):
+        return name
+    folder = snapshot_folder(name)
+    if folder.exists():  # a branch or tag after all
+        return name
+    commits = [snapshot.name for snapshot in folder.parent.glob(f"{digits}*")]
+    commits = commits or [commit for commit in list_commits(name) if commit.startswith(digits)]
+    if len(commits) > 1:
+        raise ShoalError(
+            f"{name.repo} has several commits that start with {digits} ({listed(commits)}). "
+            "Give more digits."
+        )
+    return replace(name, revision=commits[0]) if commits else name
 
 
 def snapshot_folder(name: HubName) -> Path:

@@ -28,6 +28,10 @@ class HubName:
     file: str | None = None
     revision: str | None = None
 
+    def __str__(self) -> str:
+        file, revision = self.file and f":{self.file}", self.revision and f"@{self.revision}"
+        return f"{self.repo}{file or ''}{revision or ''}"
+
 
 def parse_hub_name(name: str) -> HubName | None:
     match = HUB_NAME.fullmatch(name)
@@ -60,6 +64,14 @@ def list_files(name: HubName) -> Listing:
         )
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
     return Listing(str(info.sha), sizes)
+
+
+def list_commits(name: HubName) -> list[str]:
+    """Those of the repository's main branch."""
+    from huggingface_hub import HfApi
+
+    with explained(name):
+        return [commit.commit_id for commit in HfApi().list_repo_commits(name.repo)]
 
 
 def read_range(name: HubName, file: str, offset: int, nbytes: int) -> bytes:

@@ -1,7 +1,6 @@
 """Turns what the user typed (a path, an alias or a hub name) into local weights."""
 
 import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -11,11 +10,9 @@ from shoal.checkpoint.faults import shown
 from shoal.checkpoint.files import ON_DISK, Files
 from shoal.checkpoint.hub import fetch
 from shoal.checkpoint.hub_client import HubName, parse_hub_name
+from shoal.checkpoint.releases import ALIASES, mismatch, own_drafter
 from shoal.checkpoint.safetensors_file import INDEX
 from shoal.errors import ShoalError
-
-ALIASES = {"laguna-xs": HubName("poolside/Laguna-XS-2.1-GGUF", "Laguna-XS-2.1-Q4_K_M.gguf")}
-LAGUNA_REPO = re.compile(r"/laguna-(xs|s)-2\.1(-|$)", re.IGNORECASE)
 
 
 class Located(NamedTuple):
@@ -36,30 +33,41 @@ def locate(
     headers_only: bool,
 ) -> Located:
     """Something on disk wins over an alias or a hub name of the same spelling."""
-    text = os.fspath(name)
-    # Links stay unresolved: those of the hub cache lead to files with no names or neighbours.
-    path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises on an unknown user)
-    if text and os.path.exists(path):  # noqa: PTH110 (Path's raises on a name that is too long)
+    if path := existing(name):
         return Located(local_weights(path.absolute(), drafter))
-    if text.lower() == "laguna-s":
+    hub_name = hub_name_of(name, drafter=drafter)
+    if hub_name is None:
         raise ShoalError(
-            "laguna-s is not available yet. Use laguna-xs, or name a Laguna S file yourself."
+            f'"{shown(os.fspath(name))}" does not exist. Name a GGUF file, a folder, a Hugging '
+            f"Face model as owner/repo[:file][@revision], or {', '.join(ALIASES)}."
         )
-    hub_name = ALIASES.get(text.lower()) or parse_hub_name(text)
-    if hub_name is None or not isinstance(name, str):
-        raise ShoalError(
-            f'"{shown(text)}" does not exist. Name a GGUF file, a folder, a Hugging Face model '
-            f"as owner/repo[:file][@revision], or {', '.join(ALIASES)}."
-        )
-    if drafter and text.lower() in ALIASES:
-        hub_name = HubName(own_drafter(hub_name.repo) or hub_name.repo)
     weights, files = fetch(hub_name, drafter=drafter, vet=vet, headers_only=headers_only)
-    return Located(weights, files, own_drafter(hub_name.repo))
+    own = own_drafter(hub_name)
+    return Located(weights, files, str(own) if own else None)
 
 
-def own_drafter(repo: str) -> str | None:
-    match = LAGUNA_REPO.search(repo)
-    return f"poolside/Laguna-{match[1].upper()}-2.1-DFlash" if match else None
+def check_pairing(model: str | os.PathLike[str], draft: str | os.PathLike[str]) -> None:
+    """Refuse, from their names and so before any download, a pair that is known to be wrong."""
+    target, drafter = hub_name_of(model, drafter=False), hub_name_of(draft, drafter=True)
+    if target and drafter and (cause := mismatch(target, drafter)):
+        raise ShoalError(
+            f"The drafter {drafter} does not fit {target}: {cause}, so its drafts would never be "
+            f"accepted. Leave --draft unset, which means {own_drafter(target)}."
+        )
+
+
+def existing(name: str | os.PathLike[str]) -> Path | None:
+    # Links stay unresolved: those of the hub cache lead to files with no names or neighbours.
+    path = os.path.expanduser(name)  # noqa: PTH111 (Path's raises on an unknown user)
+    return Path(path) if os.path.exists(path) else None  # noqa: PTH110 (Path's, on a long name)
+
+
+def hub_name_of(name: str | os.PathLike[str], *, drafter: bool) -> HubName | None:
+    if not isinstance(name, str) or existing(name):
+        return None
+    if alias := ALIASES.get(name.lower()):
+        return own_drafter(alias) if drafter else alias
+    return parse_hub_name(name)
 
 
 def local_weights(path: Path, drafter: bool) -> Path:

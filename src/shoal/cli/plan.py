@@ -30,10 +30,11 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Say what will fit in --vram, without a GPU and without downloading the weights."""
-    from shoal.checkpoint import open_drafter, open_model
+    from shoal.checkpoint import check_pairing, open_drafter, open_model
     from shoal.engine.startup import drafter_name
 
     ram_bytes = None if ram is None else parse_bytes("--ram", ram, least=1)
+    check_pairing(settings.model, settings.draft)
     card = _card_bytes(settings)
     with ProgressDisplay() as progress:
         model = open_model(settings.model, progress, headers_only=True)
