@@ -11,6 +11,8 @@ from shoal.bench import synthetic_s
 from shoal.bench.synthetic_s import FULL_SIZE, Size, write_synthetic_s
 from shoal.checkpoint import json_spec, open_drafter, open_model
 from shoal.checkpoint.fields import Fields
+from shoal.cli.bench.synthetic import with_synthetic
+from shoal.engine.settings import Settings
 from tests.checkpoint.support import decoded, refusal
 from tests.engine.support import generate, started
 
@@ -55,6 +57,14 @@ def test_only_missing_shards_are_written_again(pair):
     lost.unlink()
     write_synthetic_s(pair[0].parent, SMALL)
     assert (kept.stat().st_ino, lost.read_bytes()) == (inode, data)
+
+
+def test_the_bench_flag_puts_the_pair_in_the_models_place(pair, monkeypatch):
+    monkeypatch.setattr(write_synthetic_s, "__defaults__", (SMALL, None))
+    settings = with_synthetic(Settings(), pair[0].parent, "q4_0", "s")
+    assert (settings.model, settings.draft) == pair
+    with refusal("Add --synthetic FOLDER"):
+        with_synthetic(Settings(), None, "q4_0", "s")
 
 
 def test_a_full_disk_is_found_before_any_shard_is_written(tmp_path, monkeypatch):

@@ -80,7 +80,7 @@ def lucebox_drafter(name):
     )
 
 
-def models():
+def models(arch):
     smollm = ModelSpec(
         "llama", 576, 49_152, 3, 64, 1e-5, 8192, (LayerSpec(9, HALF, None, 1536),) * 2, False, False
     )
@@ -88,8 +88,15 @@ def models():
     yield *xs, q4_k_m, lucebox_drafter, small_card
     large = laguna(3072, 72, 12288, 1024, 10)
     yield *large, with_q8_0_attention, lambda _: Encoding.BF16, Policy(8, AUTO)
-    yield large[0], None, packed_experts(Encoding.INT4_G32, Encoding.BF16), None, Policy(8, AUTO)
-    yield xs[0], None, packed_experts(Encoding.INT4_G128, Encoding.INT8_G128), None, small_card
+    if arch == 86:  # one card only, since these differ little from Q4_0 and Q8_0
+        yield (
+            large[0],
+            None,
+            packed_experts(Encoding.INT4_G32, Encoding.BF16),
+            None,
+            Policy(8, AUTO),
+        )
+        yield xs[0], None, packed_experts(Encoding.INT4_G128, Encoding.INT8_G128), None, small_card
     yield smollm, None, lambda _: Encoding.BF16, None, Policy()
     yield xs[0], None, q5_k_with_f16_attention, None, Policy(16, AUTO)
 
@@ -102,7 +109,7 @@ def main(arch):
     )
     triton.runtime.driver.set_active(card)
     noted = []
-    for spec, draft, encoding, draft_encoding, policy in models():
+    for spec, draft, encoding, draft_encoding, policy in models(arch):
         target = Target(Tuned(), weights_of(spec, encoding), spec)
         drafter = draft and DFlash(target, weights_of(draft, draft_encoding), draft)
         capacity = Capacity(4, spec.max_context, spec.max_context // 64, 4096, 0, policy)

@@ -83,7 +83,7 @@ def write_synthetic_s(
     spec = json_spec.model_spec(Fields(target, configs[target]))
     draft = json_spec.draft_spec(Fields(drafter, configs[drafter]), spec)
     try:
-        shards = {}
+        shards: dict[Path, list[Entry]] = {}
         for path, entries in ((target, target_entries(spec)), (drafter, draft_entries(draft))):
             path.mkdir(parents=True, exist_ok=True)
             (path / CONFIG).write_text(json.dumps(configs[path], indent=1))

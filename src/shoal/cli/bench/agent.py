@@ -13,7 +13,12 @@ import typer
 from shoal.bench.traffic_charts import draw_agent
 from shoal.cli.bench import reports
 from shoal.cli.bench.reports import ChartFile, JsonFile
-from shoal.cli.bench.synthetic import SyntheticDrafter, SyntheticFolder, with_synthetic
+from shoal.cli.bench.synthetic import (
+    SyntheticDrafter,
+    SyntheticFolder,
+    SyntheticModel,
+    with_synthetic,
+)
 from shoal.cli.loading import loaded
 from shoal.cli.options import with_settings
 from shoal.cli.terminal import note
@@ -30,6 +35,7 @@ def agent(
     new_tokens: Annotated[int, typer.Option(min=1, help="Tokens that each turn adds.")] = 500,
     reply_tokens: Annotated[int, typer.Option(min=1, help="Tokens in each reply.")] = 64,
     synthetic: SyntheticFolder = None,
+    synthetic_model: SyntheticModel = "xs",
     synthetic_drafter: SyntheticDrafter = "q4_0",
     json_file: JsonFile = None,
     charts: ChartFile = None,
@@ -42,7 +48,7 @@ def agent(
     reports.check_outputs(json_file, charts)
     from shoal.bench.agent import Conversation, drop_from_page_cache
 
-    settings = with_synthetic(settings, synthetic, synthetic_drafter)
+    settings = with_synthetic(settings, synthetic, synthetic_drafter, synthetic_model)
     report: dict[str, Any] = {"bench": "agent", "model": str(settings.model), "turns": []}
 
     def record(turn: dict[str, Any]) -> None:

@@ -10,7 +10,12 @@ import typer
 
 from shoal.cli.bench import reports
 from shoal.cli.bench.reports import ChartFile, JsonFile
-from shoal.cli.bench.synthetic import SyntheticDrafter, SyntheticFolder, with_synthetic
+from shoal.cli.bench.synthetic import (
+    SyntheticDrafter,
+    SyntheticFolder,
+    SyntheticModel,
+    with_synthetic,
+)
 from shoal.cli.loading import loaded
 from shoal.cli.options import with_settings
 from shoal.cli.progress import ProgressDisplay
@@ -34,6 +39,7 @@ def context(
     ] = "1k,4k,16k,30k,64k,128k,255k",
     tokens: Annotated[int, typer.Option(min=32, help="Tokens in each timed reply.")] = 256,
     synthetic: SyntheticFolder = None,
+    synthetic_model: SyntheticModel = "xs",
     synthetic_drafter: SyntheticDrafter = "q4_0",
     label: Annotated[
         str | None, typer.Option(help="Its name in charts. Default: the KV flags given.")
@@ -50,7 +56,10 @@ def context(
     from shoal.engine.device import choose_device
 
     settings = replace(settings, device=choose_device(settings.device).type)
-    settings, display = with_synthetic(settings, synthetic, synthetic_drafter), ProgressDisplay()
+    settings, display = (
+        with_synthetic(settings, synthetic, synthetic_drafter, synthetic_model),
+        ProgressDisplay(),
+    )
     memory = PeakMemory()
     with memory if settings.device == "cuda" else nullcontext(), loaded(settings, display) as llm:
         fitting = reports.fitting(wanted, llm.engine.context, tokens)

@@ -11,7 +11,12 @@ import typer
 from shoal.bench.traffic_charts import draw_load
 from shoal.cli.bench import reports
 from shoal.cli.bench.reports import ChartFile, JsonFile
-from shoal.cli.bench.synthetic import SyntheticDrafter, SyntheticFolder, with_synthetic
+from shoal.cli.bench.synthetic import (
+    SyntheticDrafter,
+    SyntheticFolder,
+    SyntheticModel,
+    with_synthetic,
+)
 from shoal.cli.loading import loaded
 from shoal.cli.options import with_settings
 from shoal.cli.terminal import note
@@ -32,6 +37,7 @@ def load(
     ] = None,
     reply_tokens: Annotated[int, typer.Option(min=4, help="Tokens in each reply.")] = 512,
     synthetic: SyntheticFolder = None,
+    synthetic_model: SyntheticModel = "xs",
     synthetic_drafter: SyntheticDrafter = "q4_0",
     json_file: JsonFile = None,
     charts: ChartFile = None,
@@ -46,7 +52,7 @@ def load(
     reports.check_outputs(json_file, charts)
     from shoal.bench.load import measure
 
-    settings = with_synthetic(settings, synthetic, synthetic_drafter)
+    settings = with_synthetic(settings, synthetic, synthetic_drafter, synthetic_model)
     report = {"bench": "load", "model": str(settings.model), "synthetic": bool(synthetic)}
 
     def done(stage: str, figures: dict[str, Any]) -> None:

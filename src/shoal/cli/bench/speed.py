@@ -11,7 +11,12 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
-from shoal.cli.bench.synthetic import SyntheticDrafter, SyntheticFolder, with_synthetic
+from shoal.cli.bench.synthetic import (
+    SyntheticDrafter,
+    SyntheticFolder,
+    SyntheticModel,
+    with_synthetic,
+)
 from shoal.cli.loading import loaded
 from shoal.cli.options import with_settings
 from shoal.cli.terminal import note
@@ -27,6 +32,7 @@ def speed(
     invocation: typer.Context,
     settings: Settings,
     synthetic: SyntheticFolder = None,
+    synthetic_model: SyntheticModel = "xs",
     synthetic_drafter: SyntheticDrafter = "q4_0",
     repeats: Annotated[int, typer.Option(min=1, max=100, help="Requests for each figure.")] = 3,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
@@ -39,7 +45,7 @@ def speed(
 
     settings = replace(settings, device=choose_device(settings.device).type)
     writing = time.perf_counter()
-    settings = with_synthetic(settings, synthetic, synthetic_drafter)
+    settings = with_synthetic(settings, synthetic, synthetic_drafter, synthetic_model)
     began += time.perf_counter() - writing
     report = _measure(settings, repeats, began)
     report["synthetic"] = bool(synthetic)

@@ -1,4 +1,4 @@
-"""The flags that put a random Laguna XS in the place of the model."""
+"""The flags that put a random Laguna in the place of the model."""
 
 from __future__ import annotations
 
@@ -10,23 +10,39 @@ import typer
 
 from shoal.cli.progress import ProgressDisplay
 from shoal.engine.settings import Settings
+from shoal.errors import ShoalError
 
 SyntheticFolder = Annotated[
     Path | None,
-    typer.Option(help="Time a random Laguna XS and drafter, kept in this folder (21 GB)."),
+    typer.Option(help="Time a random Laguna and drafter, kept in this folder."),
+]
+SyntheticModel = Annotated[
+    str, typer.Option(help="xs (Q4_K_M, 21 GB), or s (INT4 with a BF16 drafter, 74 GB).")
 ]
 SyntheticDrafter = Annotated[
-    str, typer.Option(help="Its encoding: q4_0, q8_0, or bf16 like the published one.")
+    str, typer.Option(help="For xs, the encoding: q4_0, q8_0, or bf16 like the published one.")
 ]
 
 
-def with_synthetic(settings: Settings, folder: Path | None, draft_type: str) -> Settings:
+def with_synthetic(
+    settings: Settings, folder: Path | None, draft_type: str, size: str = "xs"
+) -> Settings:
     """The settings for the pair in `folder`, which is written if it is not there yet."""
+    if size not in ("xs", "s"):
+        raise ShoalError(f"--synthetic-model is {size!r}. Use xs or s.")
     if folder is None:
+        if size == "s":
+            raise ShoalError(
+                "--synthetic-model needs a place for the files. Add --synthetic FOLDER."
+            )
         return settings
     from shoal.bench.synthetic import write_synthetic
+    from shoal.bench.synthetic_s import write_synthetic_s
 
     with ProgressDisplay() as progress:
-        model, drafter = write_synthetic(folder, draft_type=draft_type, progress=progress)
+        if size == "s":
+            model, drafter = write_synthetic_s(folder, progress=progress)
+        else:
+            model, drafter = write_synthetic(folder, draft_type=draft_type, progress=progress)
     draft = drafter if settings.draft == "auto" else settings.draft
     return replace(settings, model=model, draft=draft)
