@@ -55,7 +55,10 @@ def counting_experts(runner: Runner) -> Iterator[list[tuple[int, int]]]:
         counts.append((len(ids), len(set(ids.flatten().tolist()))))
         return routing
 
-    runner.executor, vars(runner.ops)["route"] = Direct(runner.round, runner.device), counting
+    runner.executor, vars(runner.ops)["route"] = (
+        Direct(runner.round_without_graph, runner.device),
+        counting,
+    )
     try:
         yield counts
     finally:

@@ -78,6 +78,10 @@ class Runner:
             alternatives = Choices(ids.int(), best + offset)
         return rounds.pack(accepted, choices, drafts, alternatives)
 
+    def round_without_graph(self, shape: RoundShape, words: Tensor) -> Tensor:
+        with self._in_workspace():
+            return self.round(shape, words)
+
     def shape(
         self, rows: int, sequences: int, drafts: int | None, alternatives: bool
     ) -> RoundShape:
@@ -155,11 +159,12 @@ class Runner:
         tokens = torch.tensor(following, device=self.device)[:, None]
         cuts = list(range(MAX_ROUND_ROWS, len(tokens), MAX_ROUND_ROWS))
         pieces = zip(states.planes.tensor_split(cuts), tokens.tensor_split(cuts), strict=True)
-        scores = [
-            self.target.logits(Operand(planes, states.outliers)).log_softmax(1).gather(1, wanted)
-            for planes, wanted in pieces
-        ]
-        return torch.cat(scores)[:, 0].tolist()
+        with self._in_workspace():
+            scores = [
+                self.target.logits(Operand(planes, states.outliers)).log_softmax(1).gather(1, next_)
+                for planes, next_ in pieces
+            ]
+            return torch.cat(scores)[:, 0].tolist()
 
     def _batch(self, span: Span) -> Batch:
         rows = len(span.tokens)

@@ -19,7 +19,8 @@ from shoal.models.weights import Weights
 
 CUDA_CONTEXT_BYTES = 640 * 2**20  # taken before free memory can be asked for
 GRAPH_BYTES = 192 * 2**20  # loaded kernels and instantiated graphs
-ROUNDING_BYTES = 80 * 2**20  # PyTorch takes memory in blocks of 2 MiB and more
+_GAPS = 1.08  # on the published shapes, 1.04 is enough and 1.0 is not
+ROUNDING_BYTES = 96 * 2**20  # PyTorch takes memory in blocks of 2 MiB and more
 _META = torch.device("meta")
 
 
@@ -76,7 +77,7 @@ class Sizes:
         logits = 3 * 4 * spec.vocab  # and the sampler's two scores for each token
         splits = 128 * heads * max(spec.head_dim, 64)
         rounds = MAX_ROUND_ROWS * (row + max(2 * logits, scanned + splits))
-        return max(prefill, rounds)
+        return int(max(prefill, rounds) * _GAPS)
 
 
 def _row_bytes(spec: ModelSpec) -> int:

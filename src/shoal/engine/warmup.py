@@ -29,7 +29,7 @@ def launches(runner: Runner) -> list[Launch]:
         for rows, sequences, drafts in ((1, 1, 1), (8, 1, _ALL), (16, 1, _ALL), (16, 16, _ALL)):
             shape = runner.shape(rows, sequences, drafts, alternatives=False)
             words = torch.tensor(rounds.describe([], rows, sequences), dtype=torch.int32)
-            runner.round(shape._replace(kinds=kinds), words.to(runner.device))
+            runner.round_without_graph(shape._replace(kinds=kinds), words.to(runner.device))
         runner.cache.full.cold.follow()
         chunk = capacity.chunk_tokens
         tokens = [0] * min(2 * MAX_ROUND_ROWS, chunk)
