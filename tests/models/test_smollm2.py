@@ -1,13 +1,16 @@
-"""Learned weights: SmolLM2-135M-Instruct against transformers in float32."""
+"""Learned weights: SmolLM2-135M-Instruct against transformers in float32, and its drafter."""
 
 import os
+import shutil
 
 import pytest
 import torch
 from huggingface_hub import try_to_load_from_cache
 from transformers import AutoTokenizer
 
+from shoal.checkpoint import open_model
 from shoal.engine.settings import DEFAULT_MODEL
+from shoal.speculation.proposer import NoDrafts
 from tests.engine.support import generate, started
 from tests.models.comparison import Bounds, Comparison, assert_small
 
@@ -53,3 +56,26 @@ def test_log_probabilities_match(comparison, prompt, device, record_property):
     errors = (torch.tensor(comparison.engine.score(tokens)) - expected).abs()
     assert_small(errors, BOUNDS[device], record_property, "prefill")
     assert_small(comparison.decode_errors(prompt, 8), BOUNDS[device], record_property, "decode")
+
+
+def test_the_shipped_drafter_saves_rounds_and_changes_no_token(folder, prompt, device):
+    with started(folder, device, draft="auto", draft_tokens=7) as engine:
+        assert "drafter smollm2-dflash" in engine.summary
+        drafted = generate(engine, prompt, max_tokens=24)
+        assert drafted.tokens == generate(engine, prompt, NoDrafts(), max_tokens=24).tokens
+    assert len(drafted.accepted) <= 12  # lookup alone has next to nothing to copy here
+
+
+def test_a_copy_of_the_weights_gets_the_drafter_and_a_fine_tune_does_not(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "any-name")
+    model = open_model(copy)
+    assert model.drafter == "smollm2-dflash"
+    for name, tensor in model.tensors.items():
+        if name.endswith("attn_v"):
+            path, offset, _ = tensor.extents[0]
+            path.chmod(0o600)
+            with path.open("r+b") as file:
+                file.seek(offset)
+                file.write(bytes(2))
+    assert open_model(copy).drafter is None
+    shutil.rmtree(copy)  # pytest would keep its 270 MB

@@ -12,6 +12,7 @@ from shoal.checkpoint.hub import fetch
 from shoal.checkpoint.hub_client import HubName, parse_hub_name
 from shoal.checkpoint.releases import ALIASES, mismatch, own_drafter
 from shoal.checkpoint.safetensors_file import INDEX
+from shoal.checkpoint.shipped import shipped_folder
 from shoal.errors import ShoalError
 
 
@@ -33,7 +34,7 @@ def locate(
     headers_only: bool,
 ) -> Located:
     """Something on disk wins over an alias or a hub name of the same spelling."""
-    if path := existing(name):
+    if path := existing(name) or (shipped_folder(name) if drafter else None):
         return Located(local_weights(path.absolute(), drafter))
     hub_name = hub_name_of(name, drafter=drafter)
     if hub_name is None:

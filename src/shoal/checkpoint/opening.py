@@ -16,6 +16,7 @@ from shoal.checkpoint.hub import TEXT_FILES
 from shoal.checkpoint.names import Located, locate
 from shoal.checkpoint.safetensors_file import read_safetensors
 from shoal.checkpoint.shapes import Ledger
+from shoal.checkpoint.shipped import shipped_drafter
 from shoal.checkpoint.spec import DraftSpec, ModelSpec
 from shoal.checkpoint.text_config import text_from_folder, text_from_gguf
 from shoal.errors import ShoalError
@@ -46,6 +47,8 @@ def open_model(
             spec = json_spec.model_spec(settings)
             tied = settings.flag("tie_word_embeddings", False)
             tensors = safetensors_names.model_tensors(ledger_of(found, progress), spec, tied=tied)
+        laguna = spec.architecture == "laguna"
+        drafter = found.drafter if laguna else shipped_drafter(tensors, found.files)
 
     def read_text() -> TextConfig:
         with readable(name):
@@ -54,7 +57,6 @@ def open_model(
             found.files.bring(TEXT_FILES)
             return text_from_folder(settings, spec)
 
-    drafter = found.drafter if spec.architecture == "laguna" else None
     if headers_only:
         return Checkpoint(os.fspath(name), spec, tensors, drafter, read_text)
     text = read_text()
