@@ -110,12 +110,13 @@ def test_the_text_gives_the_choices_and_lines_that_add_up(shoal_plan, drafter):
     *parts, total, budget = map(float, re.findall(r"([\d.]+) GiB", gpu))
     assert (sum(parts), budget) == (pytest.approx(total, abs=0.005 * len(parts)), 2)
     # One full layer: 262,144 tokens of K and V, 2 heads of 128 channels in bfloat16.
-    assert "paged KV 0.25 GiB, pinned" in host
+    assert "paged out 0.25 GiB, pinned" in host
     assert "can be pinned 32.00 GiB" in host
 
 
 def test_a_refusal_names_a_context_that_fits(shoal_plan):
-    flags = ["--json", "--vram", "1.1GiB", "--kv-bits", 16, "--kv-pool", "256k"]
+    short, _ = shoal_plan("--json", "--vram", "8GiB", "--context", "8k")
+    flags = ["--json", "--vram", f"{short['total_bytes'] // 2**20}MiB", "--kv-bits", 16]
     refusal, err = shoal_plan(*flags, "--context", "256k", code=1)
     assert refusal["fits"] is False and refusal["reason"] in err
     longest = int(re.search(r"use --context (\d+)", err)[1])

@@ -19,6 +19,7 @@ from tests.engine.support import started
 
 GIB = 2**30
 XS_KV_BYTES = 10 * 2 * 8 * 128 * 2  # a token's: full layers, K and V, heads, channels, bfloat16
+XS_VALUE_BYTES = 4096 * 80 * (64 * 64 + 64 * 2)  # at 4 bits: pages, heads, levels and scales
 
 
 @pytest.fixture(scope="module")
@@ -58,9 +59,9 @@ def test_a_24_gb_card_holds_the_whole_context_at_4_bits_and_gives_the_rest_to_th
     assert (plan.capacity.context, plan.shrink_drafter_to) == (262_144, Encoding.Q4_0)
     assert plan.approximations == ["4-bit KV", "the best 8,192 tokens past 32,768"]
     assert plan.parts["key index"] == 4096 * 80 * (64 * 64 + 64 * 2 + 128 * 2)
-    assert plan.paged_bytes == 4096 * 80 * (64 * 64 + 64 * 2)
-    assert plan.parts["KV pool"] > 0.75 * plan.paged_bytes
-    assert 23.5 * GIB - plan.nbytes < plan.paged_bytes / 4096
+    assert plan.paged_bytes == XS_VALUE_BYTES + xs[0].tensors["token_embd"].nbytes
+    assert plan.parts["KV pool"] > 0.8 * XS_VALUE_BYTES
+    assert 23.5 * GIB - plan.nbytes < 1.01 * XS_VALUE_BYTES / 4096
 
 
 def test_the_drafter_and_the_bits_give_way_only_as_far_as_the_context_needs(xs):
@@ -84,20 +85,37 @@ def test_the_bits_depend_on_nothing_that_must_not_change_the_answer(xs, context)
 
 def test_a_small_pool_fits_a_smaller_card_and_needs_pinned_ram(xs):
     plan = plan_for(xs, 22.5, kv_pool=8192)
-    assert plan.parts["KV pool"] * 32 == plan.paged_bytes
+    assert plan.parts["KV pool"] * 32 == XS_VALUE_BYTES
     assert with_host_cache(plan, Settings(), 9 * GIB).capacity.host_bytes < 2 * GIB
-    with pytest.raises(ShoalError, match=r"1\.29 GiB of pinned RAM, and 1\.00.*--context 203"):
+    with pytest.raises(ShoalError, match=r"1\.40 GiB of pinned RAM, and 1\.00.*--context 8192"):
         with_host_cache(plan, Settings(), 9 * GIB, pinnable=GIB)
 
 
 @pytest.mark.parametrize("settings", [{}, {"kv_bits": 16, "kv_pool": "8k"}])
 def test_a_context_that_does_not_fit_is_refused_with_the_longest_that_does(xs, settings):
+    def plan(**more):
+        chosen, card = Settings(**settings | more), int(23.7 * GIB)
+        return plan_memory(*xs, chosen, gpu=True, budget=int(21.9 * GIB), card=card)
+
     with pytest.raises(ShoalError, match=r"262,144 tokens needs 22\.\d\d GiB.*21\.90") as caught:
-        plan_for(xs, 21.9, context="256k", **settings)
-    longest = int(re.search(r"use --context (\d+)", str(caught.value))[1])
-    assert plan_for(xs, 21.9, context=longest, **settings).capacity.context == longest
+        plan(context="256k")
+    longest, bits = re.search(
+        r"use --context (\d+)(?: --kv-bits (\d+))?", str(caught.value)
+    ).groups()
+    assert plan(context=longest, kv_bits=bits or 16).capacity.context == int(longest)
     with pytest.raises(ShoalError):
-        plan_for(xs, 21.9, context=longest + 1, **settings)
+        plan(context=int(longest) + 1, kv_bits=bits or 16)
+
+
+def test_a_pool_that_does_not_fit_is_refused_with_the_largest_that_does(xs):
+    largest = plan_for(xs, 23.5).capacity.policy.resident_pages * 64
+    with pytest.raises(ShoalError, match=f"Use --kv-pool {largest},"):
+        plan_for(xs, 23.5, kv_pool="256k")
+    assert plan_for(xs, 23.5, kv_pool=largest).capacity.context == 262_144
+
+
+def test_a_budget_is_reported_in_the_whole_pages_that_are_read(xs):
+    assert plan_for(xs, 78, attend=300).approximations == ["the best 256 tokens past 256"]
 
 
 def test_weights_that_do_not_fit_are_refused_with_the_remedy(xs):

@@ -94,9 +94,6 @@ class StandIn:
         self.drafting = {}  # by slot, as its prefill said
         self.sampler = SimpleNamespace(assign=lambda slot, *_: self.drafting.pop(slot, None))
 
-    def abandon_chunk(self):
-        self.layers_left = LAYERS
-
     def prefill(self, span, encodes, bounded, layers):
         rings = self.storage.rings[:, span.slot]
         if self.layers_left == LAYERS:

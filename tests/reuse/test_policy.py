@@ -158,3 +158,19 @@ def test_the_log_line_says_how_much_was_cached_and_why_no_more(engine, caplog):
     [line] = caplog.messages
     assert "602 tokens in (512 cached: the prompt differs at 600, but no later snapshot" in line
     assert "5 out, first after" in line and line.endswith("a second, 1.0 a round")
+
+
+def test_a_prompt_cancelled_between_layers_ends_its_chunk_in_turns_and_keeps_it(engine):
+    engine._pacer.layers = lambda _, left: min(2, left)
+    stream, prompt = request_for(TEXT[-9:], NoDrafts()), request_for(TEXT[:900], reuse=True)
+    engine.submit(stream)
+    engine.step()
+    engine.submit(prompt)
+    for _ in range(5):  # a chunk takes four turns
+        engine.step()
+    engine.cancel(prompt)
+    assert engine.runner.prefilled == [(0, 8), (0, 128)]
+    assert [update.request for _ in range(3) for update in engine.step()] == [stream] * 3
+    engine.cancel(stream)
+    assert not engine.busy and engine.pages_in_use == 0
+    assert ask(engine, TEXT[:900]).cached_tokens == 256

@@ -64,7 +64,10 @@ def distributions(engine: Engine, prompt: Sequence[int], reply: Sequence[int]) -
         return computed
 
     # A graph's replay would not call the hook. Results are the same without graphs.
-    runner.executor, vars(runner.target)["logits"] = Direct(runner.round, runner.device), keeping
+    runner.executor, vars(runner.target)["logits"] = (
+        Direct(runner.round_without_graph, runner.device),
+        keeping,
+    )
     try:
         _force(engine, prompt, reply, alternatives=0, reuse=False)
     finally:

@@ -55,14 +55,14 @@ def plan(
 def _card_bytes(settings: Settings) -> int | None:
     """Start-up's budget on a card where nothing else runs, or None for the CPU."""
     from shoal.engine.device import total_gpu_bytes
-    from shoal.engine.startup import _DESKTOP_BYTES
+    from shoal.engine.startup import DESKTOP_BYTES
 
     if settings.device == "cpu":
         return None
     if settings.vram_bytes:
         return settings.vram_bytes
     if total := total_gpu_bytes():
-        return total - _DESKTOP_BYTES
+        return total - DESKTOP_BYTES
     if settings.device == "cuda":
         raise ShoalError("No usable GPU was found. Give the card's size, as in --vram 23.5GiB.")
     note("No usable GPU was found, so this plan is for the CPU. For a card, add --vram 23.5GiB.")
@@ -128,7 +128,7 @@ def _text(report: Report) -> str:
     device = {name: _gib(nbytes) for name, nbytes in report["parts"].items()}
     device["total"] = f"{_gib(report['total_bytes'])} of {_gib(report['budget_bytes']).strip()}"
     ram = {
-        "paged KV": f"{_gib(host['paged_bytes'])}{', pinned' if gpu else ''}",
+        "paged out": f"{_gib(host['paged_bytes'])}{', pinned' if gpu else ''}",
         "prefix cache": f"{_gib(host['prefix_cache_bytes'])} at most",
     }
     if gpu:

@@ -45,14 +45,14 @@ class Engine:
         self._sequences: dict[Request, Sequence] = {}
         self._updates: list[Update] = []
         self._pacer = Pacer()
-        self._paused: tuple[Sequence, int] | None = None  # and where its chunk ends
+        self._paused: Sequence | None = None  # between two layers of a chunk
         self._in_flight: list[Sequence] = []
         self._cost: RoundCost | None = None  # of the round in flight, with its start for a time
         self._mid_step = False  # and so it stays after a fault
 
     @property
     def busy(self) -> bool:
-        return bool(self._sequences or self._updates)
+        return bool(self._sequences or self._updates or self._paused)
 
     @property
     def pages_in_use(self) -> int:
@@ -100,11 +100,11 @@ class Engine:
         self._enqueue(Sequence(request, params, proposer, tokens, limit))
 
     def cancel(self, request: Request) -> None:
-        if self._paused and self._paused[0].request is request:
-            self._leave_chunk(*self._paused)
         self._updates = [update for update in self._updates if update.request is not request]
-        if request in self._sequences:
-            self._scheduler.remove(self._sequences.pop(request), sound=not self._mid_step)
+        sequence = self._sequences.pop(request, None)
+        # Half-way through a chunk its rings fit no prefix, so it leaves at the chunk's end.
+        if sequence and sequence is not self._paused:
+            self._scheduler.remove(sequence, sound=not self._mid_step)
 
     def step(self) -> list[Update]:
         """Read the round in flight and start the next, which runs while the caller makes text."""
@@ -192,7 +192,7 @@ class Engine:
             span = Span(sequence.slot, start, tokens[start:end])
             states = self.runner.prefill(span, sequence.proposer.uses_drafter, fast, layers)
             if states is None:
-                self._paused = sequence, end
+                self._paused = sequence
                 return
             if sequence.scores is not None:
                 sequence.scores += self.runner.logprobs(states, tokens[start + 1 : end + 1])
@@ -201,19 +201,12 @@ class Engine:
             return
         self._scheduler.prefilled(sequence, end)
         sequence.request.stats.prefilled_tokens = end + sequence.decoding
-        if sequence.decoding and sequence.scores is not None:
+        if not self._is_wanted(sequence):
+            self._scheduler.remove(sequence)
+        elif sequence.decoding and sequence.scores is not None:
             self.cancel(sequence.request)
         else:
             self._updates.append(Update(sequence.request))
-
-    def _leave_chunk(self, sequence: Sequence, end: int) -> None:
-        """Half-way through a chunk its rings fit no prefix, so finish it if its pages are there."""
-        if sequence.parked or self._mid_step:
-            self._paused = None
-            self.runner.abandon_chunk()
-            self._scheduler.remove(self._sequences.pop(sequence.request), sound=False)
-        else:
-            self._prefill(sequence, end, None)
 
     def _start_round(self, timed: bool) -> None:
         began, rows, spans, sequences = time.perf_counter(), 0, [], []
@@ -308,9 +301,14 @@ class Engine:
             Update(request, new, min(accepted, len(new)), logprobs[: len(new)], finish)
         )
 
+    def _is_wanted(self, sequence: Sequence) -> bool:
+        return self._sequences.get(sequence.request) is sequence
+
     def _fail(self, sequence: Sequence, error: Exception) -> None:
-        self._scheduler.remove(self._sequences.pop(sequence.request), sound=False)
-        self._updates.append(Update(sequence.request, finish_reason="error", error=error))
+        self._scheduler.remove(sequence, sound=False)
+        if self._is_wanted(sequence):
+            del self._sequences[sequence.request]
+            self._updates.append(Update(sequence.request, finish_reason="error", error=error))
 
     def _fail_for_memory(self, sequences: list[Sequence], stage: str, error: Exception) -> None:
         """Any other fault is raised again."""

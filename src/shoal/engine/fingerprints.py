@@ -7,24 +7,16 @@ from pathlib import Path
 
 from shoal.checkpoint.contents import Checkpoint, DraftCheckpoint
 
-_PACKAGE = Path(__file__).parents[1]
-_CODE_BEHIND_THE_BITS = ("checkpoint", "kernels", "kv", "models", "engine")
-
 
 def fingerprint(checkpoint: Checkpoint | DraftCheckpoint, *settings: object) -> bytes:
-    """Files count by their place, size and times: hashing 20 GB would slow every start."""
-    tensors = sorted(checkpoint.tensors.items())
-    paths = {extent.path for _, tensor in tensors for extent in tensor.extents}
-    files = {path: _identity(path) for path in paths}
-    weights = [
-        (name, tensor.shape, tensor.encoding, [(files[path], *at) for path, *at in tensor.extents])
-        for name, tensor in tensors
-    ]
-    digest = hashlib.sha256(repr((checkpoint.spec, weights, settings)).encode())
-    for package in _CODE_BEHIND_THE_BITS:  # a block's layout can change with no new version
-        for source in sorted((_PACKAGE / package).glob("*.py")):
-            digest.update(source.read_bytes())
-    return digest.digest()
+    """Files count by their place, size and times: hashing 20 GB would slow every start.
+
+    Caches outlive releases, so what goes in here is part of their format.
+    """
+    stored = {name: t.extents + t.scales for name, t in sorted(checkpoint.tensors.items())}
+    files = {path: _identity(path) for path in {e.path for each in stored.values() for e in each}}
+    weights = [(name, [(files[path], *at) for path, *at in each]) for name, each in stored.items()]
+    return hashlib.sha256(repr((checkpoint.spec, weights, settings)).encode()).digest()
 
 
 def _identity(path: Path) -> tuple[str, int, int, int]:

@@ -80,8 +80,8 @@ def plan_memory(
             break
 
     def least_bytes(context: int) -> int:
-        whole = needs(context, fixed)
-        return min(whole, needs(context, _LEAST_POOL_PAGES)) if gpu and not fixed else whole
+        paging = min(fixed or _LEAST_POOL_PAGES, _LEAST_POOL_PAGES) if gpu else fixed
+        return min(needs(context, None), needs(context, paging))
 
     context = _most(wanted, budget, least_bytes)
     if context < (asked or min(_LEAST_CONTEXT, wanted)):
@@ -93,7 +93,13 @@ def plan_memory(
             + _remedies(settings, gpu, bool(drafter), bits, context)
         )
     most = settings.max_concurrent * cdiv(context, PAGE_TOKENS)
-    chosen = capacity(context, fixed or _most(most, budget, lambda pages: needs(context, pages)))
+    pages = _most(fixed or most, budget, lambda pages: needs(context, pages))
+    if fixed and pages < fixed:
+        raise ShoalError(
+            f"With a context of {context:,} tokens there is room for a pool of "
+            f"{pages * PAGE_TOKENS:,}. Use --kv-pool {pages * PAGE_TOKENS}, or lower --context."
+        )
+    chosen = capacity(context, pages)
     return MemoryPlan(chosen, encoding, sizes.parts(chosen, encoding), sizes.paged_bytes(chosen))
 
 
@@ -102,11 +108,10 @@ def with_host_cache(
 ) -> MemoryPlan:
     """The plan with its cap on the host store, given the RAM that its device parts leave."""
     if plan.paged_bytes > (room := min(free_ram, pinnable or free_ram)):
-        context = plan.capacity.context * room // plan.paged_bytes // PAGE_TOKENS * PAGE_TOKENS
         raise ShoalError(
-            f"The KV pages that the GPU has no room for need {plan.paged_bytes / 2**30:.2f} GiB "
-            f"of pinned RAM, and {room / 2**30:.2f} GiB is available. Free some RAM, lower "
-            f"--kv-bits, or use --context {context}."
+            f"What the GPU has no room for needs {plan.paged_bytes / 2**30:.2f} GiB of pinned RAM, "
+            f"and {room / 2**30:.2f} GiB is available. Free some RAM, or keep to what the pool "
+            f"holds: {_held_whole(plan)}."
         )
     asked, free_ram = settings.cache_ram_bytes, free_ram - plan.paged_bytes
     if asked and asked > free_ram:
@@ -116,6 +121,11 @@ def with_host_cache(
         )
     host_bytes = free_ram // 4 if asked is None else asked
     return replace(plan, capacity=plan.capacity._replace(host_bytes=host_bytes))
+
+
+def _held_whole(plan: MemoryPlan) -> str:
+    policy = plan.capacity.policy
+    return f"--context {(policy.resident_pages or 0) * PAGE_TOKENS} --kv-bits {policy.bits}"
 
 
 def _most(limit: int, budget: int, needs: Callable[[int], int]) -> int:
@@ -143,10 +153,12 @@ def _remedies(settings: Settings, gpu: bool, drafter: bool, bits: int, fits: int
     remedies = {
         "Free some memory": True,
         "raise --vram": gpu and settings.vram,
-        "lower --kv-pool": gpu and settings.pool_tokens,
         "lower --kv-bits": bits > 4,
         "lower --max-concurrent": settings.max_concurrent > 1,
         "use --draft none": drafter,
     }
-    last = f"use --context {fits}" if fits >= _LEAST_CONTEXT else "choose a smaller model"
+    same_bits = f" --kv-bits {bits}" if gpu and not settings.fixed_kv_bits else ""
+    last = (
+        f"use --context {fits}{same_bits}" if fits >= _LEAST_CONTEXT else "choose a smaller model"
+    )
     return f"{', '.join(remedy for remedy, helps in remedies.items() if helps)}, or {last}."

@@ -137,9 +137,6 @@ class Runner:
                 drafter.encode([flow.tapped[i] for i in taps], tail, self.draft_cache.layers)
         return flow.normed
 
-    def abandon_chunk(self) -> None:
-        self._paused = None
-
     @property
     def layers_left(self) -> int:
         """Of the paused chunk, or else of the next."""

@@ -13,7 +13,8 @@ from shoal.errors import ShoalError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_DRAFT_TOKENS = 63
 MAX_CONCURRENT = 64
-LEAST_ATTENDED = 256  # the first page, two recent ones, and one that is chosen
+_PAGE_TOKENS = 64  # as in the kernels, whose import would slow --help
+LEAST_ATTENDED = 4 * _PAGE_TOKENS  # the first page, two recent ones, and one that is chosen
 
 _BYTE_UNITS = {
     "": 2**30,
@@ -133,7 +134,7 @@ class Settings:
     def pool_tokens(self) -> int | None:
         if str(self.kv_pool).strip() == "auto":
             return None
-        return parse_tokens("--kv-pool", self.kv_pool, least=64)
+        return parse_tokens("--kv-pool", self.kv_pool, least=_PAGE_TOKENS)
 
     @property
     def attended(self) -> Attend | None:
@@ -148,6 +149,7 @@ class Settings:
                 f"--attend is {text!r}. Use auto, all, a number of tokens such as 8k "
                 f"(at least {LEAST_ATTENDED}), or recent:8k."
             ) from None
+        tokens -= tokens % _PAGE_TOKENS
         return Attend(tokens, tokens, text.startswith("recent:"))
 
     @property

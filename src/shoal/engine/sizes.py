@@ -8,6 +8,8 @@ from shoal.checkpoint.contents import Checkpoint, DraftCheckpoint
 from shoal.checkpoint.spec import ModelSpec
 from shoal.checkpoint.tensors import Encoding
 from shoal.kernels.batch import MAX_ROUND_ROWS, PAGE_TOKENS
+from shoal.kernels.matrix import cdiv
+from shoal.kernels.sampler_state import SamplerState
 from shoal.kernels.twins import Twins
 from shoal.kv.cache import KVCache
 from shoal.kv.capacity import Capacity
@@ -21,6 +23,7 @@ CUDA_CONTEXT_BYTES = 640 * 2**20  # taken before free memory can be asked for
 GRAPH_BYTES = 192 * 2**20  # loaded kernels and instantiated graphs
 _GAPS = 1.08  # on the published shapes, 1.04 is enough and 1.0 is not
 ROUNDING_BYTES = 96 * 2**20  # PyTorch takes memory in blocks of 2 MiB and more
+_BLOCK_BYTES = 2 * 2**20
 _META = torch.device("meta")
 
 
@@ -34,12 +37,16 @@ class Sizes:
         weights = Weights(checkpoint.tensors, _META, widen=not gpu)
         self._target = Target(self._ops, weights, checkpoint.spec)
         self._weights = weights.nbytes
+        self._embedding_bytes = self._target.embedding.bands.nbytes * (
+            gpu and not self._target.tied
+        )
         self._drafters: dict[Encoding | None, int] = {}
 
     def parts(self, capacity: Capacity, shrink_to: Encoding | None) -> dict[str, int]:
         """On the device."""
         cache = KVCache(self._spec, capacity, self._ops, _META)
-        cold, parts, rings = cache.full.cold, {"weights": self._weights}, cache.ring_bytes
+        cold, rings = cache.full.cold, cache.ring_bytes
+        parts = {"weights": self._weights - self._embedding_bytes * cold.all.paging}
         if self._drafter:
             parts["drafter"] = self._drafter_bytes(self._drafter, shrink_to)
             rings += KVCache(self._drafter.spec.body, capacity, self._ops, _META).ring_bytes
@@ -50,12 +57,13 @@ class Sizes:
         if cold.all.keys is not None:
             parts["key index"] = cold.all.keys.nbytes
         parts |= {"hot pages": cache.full.hot_bytes + cold.table_bytes, "rings": rings}
+        parts["sampler"] = SamplerState.bytes_for(capacity.slots + 1, self._spec.vocab)
         return parts | {"workspace": self._workspace(capacity)}
 
     def paged_bytes(self, capacity: Capacity) -> int:
-        """On the host: the home of every record, if the pool cannot be that."""
+        """On the host: every record, if the pool cannot hold them all, and then the embedding."""
         cold = KVCache(self._spec, capacity, self._ops, _META).full.cold.all
-        return cold.home.nbytes if cold.paging else 0
+        return cold.home.nbytes + self._embedding_bytes if cold.paging else 0
 
     def _drafter_bytes(self, drafter: DraftCheckpoint, shrink_to: Encoding | None) -> int:
         if shrink_to not in self._drafters:
@@ -77,7 +85,7 @@ class Sizes:
         logits = 3 * 4 * spec.vocab  # and the sampler's two scores for each token
         splits = 128 * heads * max(spec.head_dim, 64)
         rounds = MAX_ROUND_ROWS * (row + max(2 * logits, scanned + splits))
-        return int(max(prefill, rounds) * _GAPS)
+        return _BLOCK_BYTES * cdiv(int(max(prefill, rounds) * _GAPS), _BLOCK_BYTES)
 
 
 def _row_bytes(spec: ModelSpec) -> int:

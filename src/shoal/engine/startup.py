@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from itertools import cycle, islice
 from os import PathLike
 from typing import TYPE_CHECKING
@@ -29,7 +30,7 @@ from shoal.engine.sizes import CUDA_CONTEXT_BYTES, GRAPH_BYTES
 from shoal.errors import ShoalError
 from shoal.kernels.batch import PAGE_TOKENS
 from shoal.kernels.twins import Twins
-from shoal.kv import calibration
+from shoal.kv import calibration, pinned
 from shoal.models.dflash import DFlash
 from shoal.models.target import Target
 from shoal.models.weights import Weights
@@ -39,7 +40,7 @@ from shoal.speculation.speculator import Speculator
 if TYPE_CHECKING:
     from shoal.kv.folder import Folder
 
-_DESKTOP_BYTES = 256 * 2**20  # left for whatever else draws on the card, unless --vram says
+DESKTOP_BYTES = 256 * 2**20  # left for whatever else draws on the card, unless --vram says
 
 
 def start_engine(checkpoint: Checkpoint, settings: Settings, progress: Progress = silent) -> Engine:
@@ -47,7 +48,7 @@ def start_engine(checkpoint: Checkpoint, settings: Settings, progress: Progress 
     gpu, budget = device.type == "cuda", _budget(device, settings.vram_bytes)
     name = drafter_name(checkpoint, settings)
     drafter = open_drafter(name, checkpoint.spec, progress) if name else None
-    card = settings.vram_bytes or total_bytes(device) - _DESKTOP_BYTES
+    card = settings.vram_bytes or total_bytes(device) - DESKTOP_BYTES
     card = min(card, total_bytes(device))
     plan = plan_memory(checkpoint, drafter, settings, gpu=gpu, budget=budget, card=card)
     free_ram = free_bytes(torch.device("cpu")) if gpu else budget - plan.nbytes
@@ -104,6 +105,9 @@ def load(
     weights.read("Loading the model", progress)
     if drafter:
         extra.read("Loading the drafter", progress)
+    if plan.paged_bytes and device.type == "cuda" and not target.tied:
+        # A pass reads only its own rows of it, so the pool has a better use for the room.
+        target.embedding = replace(target.embedding, bands=pinned.copy_of(target.embedding.bands))
     torch.cuda.empty_cache()
     return Runner(target, dflash, plan.capacity, device, plan.parts["workspace"])
 
@@ -132,7 +136,7 @@ def _budget(device: torch.device, vram: int | None) -> int:
     if device.type != "cuda":
         return free
     if vram is None:
-        return free + CUDA_CONTEXT_BYTES - _DESKTOP_BYTES
+        return free + CUDA_CONTEXT_BYTES - DESKTOP_BYTES
     return min(free + CUDA_CONTEXT_BYTES, vram - torch.cuda.memory_reserved(device))
 
 

@@ -11,12 +11,14 @@ from shoal.engine.rounds import Span
 from shoal.engine.runner import Runner
 from shoal.kernels.batch import MAX_ROUND_ROWS, MAX_SPAN_ROWS
 from shoal.kernels.cold import Kinds
+from shoal.kv.full import SLAB_CHUNKS
 from shoal.progress import Progress
 
 if TYPE_CHECKING:
     from shoal.kernels.launch import Launch
 
 _ALL = MAX_SPAN_ROWS  # drafts: whatever the drafter's block holds
+_TURN_BUCKETS = 3  # the shortest chunks, where the time to plan one would show
 
 
 def launches(runner: Runner) -> list[Launch]:
@@ -42,15 +44,22 @@ def launches(runner: Runner) -> list[Launch]:
 
 def warm_up(runner: Runner, progress: Progress) -> None:
     from shoal.kernels.launch import compile_ahead
+    from shoal.kernels.slabs import ROW_BUCKETS
 
     compile_ahead(launches(runner), progress)
     torch.cuda.empty_cache()
-    # Prefill goes first, since what cuBLAS keeps for good must not lie where a graph writes.
-    tokens = [i % runner.target.spec.vocab for i in range(runner.capacity.chunk_tokens)]
+    # Prefill goes first, since what a library keeps for good must not lie where a graph writes.
+    capacity, reach = runner.capacity, runner.capacity.policy.reach
+    tokens = [i % runner.target.spec.vocab for i in range(capacity.chunk_tokens)]
     runner.prefill(Span(0, 0, tokens), encodes=True)
-    shapes = [runner.shape(MAX_ROUND_ROWS, runner.capacity.slots, _ALL, alternatives=True)]
+    if chunks := min(capacity.context // len(tokens) - 1, sum(SLAB_CHUNKS)):
+        for rows in ROW_BUCKETS[:_TURN_BUCKETS]:
+            runner.prefill(Span(0, chunks * len(tokens), tokens[:rows]), encodes=False)
+    lengths = (capacity.context - 1, reach.cold_from, 0)
+    shapes = [runner.shape(MAX_ROUND_ROWS, capacity.slots, _ALL, alternatives=True)]
     shapes += dict.fromkeys(
-        runner.shape(rows, 1, drafts, alternatives=False)
+        runner.shape(rows, 1, drafts, alternatives=False)._replace(kinds=kinds)
+        for kinds in (rounds.kinds_of([Span(0, length, [0])], reach) for length in lengths)
         for rows in (16, 8, 4, 1)
         for drafts in (_ALL, 7, 0)
     )

@@ -44,6 +44,10 @@ class SamplerState(NamedTuple):
             torch.zeros(MAX_ROUND_ROWS, cdiv(vocab, 32), dtype=torch.int32, device=device),
         )
 
+    @staticmethod
+    def bytes_for(slots: int, vocab: int) -> int:
+        return sum(part.nbytes for part in SamplerState.greedy(slots, vocab, torch.device("meta")))
+
 
 class Choices(NamedTuple):
     tokens: Tensor  # int32 [rows]

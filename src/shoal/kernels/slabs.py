@@ -18,7 +18,7 @@ from shoal.kernels.launch import launch, only_noting
 from shoal.kernels.matrix import cdiv
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
-_ROW_BUCKETS = (512, 4096)  # cuDNN builds a plan for each shape
+ROW_BUCKETS = (256, 640, 1024, 2048, 3072, 4096)  # cuDNN takes 50 ms to plan for each shape
 _BLOCK = 16
 
 
@@ -56,7 +56,7 @@ def _attend(queries: Tensor, entries: Tensor) -> tuple[Tensor, Tensor]:
     if not queries.is_cuda:  # in Triton's interpreter
         values, masses = attend_over(queries, entries, None, None)
         return values[:, :, 0].transpose(0, 1), masses[:, :, 0].T * math.log(2)
-    padded = next((bucket for bucket in _ROW_BUCKETS if bucket >= rows), rows)
+    padded = next((bucket for bucket in ROW_BUCKETS if bucket >= rows), rows)
     if padded > rows:
         queries = functional.pad(queries, (0, 0, 0, 0, 0, padded - rows))
     q, (keys, values) = queries.transpose(0, 1)[None], entries.chunk(2)

@@ -58,7 +58,8 @@ export async function totals(day) {
 
 Please run the import again tonight, and tell me if any of last week's totals change.
 '''
-_STEPS_AN_OCTAVE, _MOST_OCTAVES = 4, 4  # coarse, so that noise in the last bits changes nothing
+_STEPS_AN_OCTAVE, _MOST_STEPS = 4, 16  # coarse, so that noise in the last bits changes nothing
+_GAINS = [2 ** (step / _STEPS_AN_OCTAVE) for step in range(-_MOST_STEPS, _MOST_STEPS + 1)]
 
 
 class Calibrating(NamedTuple):
@@ -78,8 +79,9 @@ class Calibrating(NamedTuple):
             query_power = _over_pairs(q.square().mean((0, 2)), spec.rope)
             octaves = ((key_power + 1e-20).log2() - (query_power + 1e-20).log2()) / 4
             octaves = (octaves - octaves.mean(1, True)).nan_to_num()
-            steps = (octaves.clamp(-_MOST_OCTAVES, _MOST_OCTAVES) * _STEPS_AN_OCTAVE).round()
-            self.cache.cold.balance.copy_((steps / _STEPS_AN_OCTAVE).exp2())
+            steps = (octaves * _STEPS_AN_OCTAVE).round().clamp(-_MOST_STEPS, _MOST_STEPS).long()
+            balance = self.cache.cold.balance
+            balance.copy_(balance.new_tensor(_GAINS)[steps + _MOST_STEPS])
         return self.cache.attend(ops, queries, spec, batch)
 
 

@@ -19,8 +19,8 @@ class _Mapped:
         driver, host, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64()
         if driver.cuMemHostAlloc(ctypes.byref(host), ctypes.c_size_t(nbytes), _PORTABLE_AND_MAPPED):
             raise ShoalError(
-                f"The system would not pin {nbytes / 2**30:.2f} GiB of RAM for the KV pages that "
-                "the GPU has no room for. Free some RAM, or lower --context or --kv-bits."
+                f"The system would not pin {nbytes / 2**30:.2f} GiB of RAM for what the GPU has no "
+                "room for. Free some RAM, or lower --context."
             )
         weakref.finalize(self, driver.cuMemFreeHost, host).atexit = False
         driver.cuMemHostGetDevicePointer_v2(ctypes.byref(device), host, 0)
@@ -36,3 +36,8 @@ def host_bytes(shape: tuple[int, ...], device: torch.device) -> Tensor:
     with torch.cuda.device(device):
         torch.cuda.synchronize()  # makes the device's context current on this thread
         return torch.as_tensor(_Mapped(math.prod(shape)), device=device).view(shape)
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    copy = host_bytes((tensor.nbytes,), tensor.device).view(tensor.dtype)
+    return copy.view(tensor.shape).copy_(tensor)

@@ -21,6 +21,10 @@ class Target:
         self.stack = Stack(ops, weights, spec)
         self.head = weights.matrix("output") if "output" in weights else self.embedding
 
+    @property
+    def tied(self) -> bool:
+        return self.head is self.embedding
+
     def __call__(
         self, batch: Batch, caches: Sequence[LayerCache], taps: Sequence[int] = ()
     ) -> tuple[Operand, list[Tensor]]:
