@@ -110,3 +110,22 @@ def test_the_page_asks_for_the_key_and_shows_errors(page, serve):
     page.keyboard.press("Enter")
     expect(reply_to(page, "x" * 600)).to_contain_text("maximum context length is 512")
     expect(reply_to(page).locator(".answer")).to_have_text(ANSWER)
+
+
+@pytest.mark.parametrize(
+    ("recent", "bright", "words"), [(False, 20, "the best 256"), (True, 4, "the latest, 256")]
+)
+def test_the_map_says_what_a_long_context_reads(page, talker, recent, bright, words):
+    page.goto(talker.url)
+    attend = {"dense": 256, "budget": 256, "recent": recent}
+    status = {"attend": attend, "page_tokens": 64, "pages_total": 32, "context": 2048}
+    shown = page.evaluate(
+        """async (status) => {
+            const stats = { prefilled_tokens: 1280, completion_tokens: 0, cached_tokens: 0 };
+            (await import("/page/gauges.js")).showContext({ ...status, requests: [] }, stats, "x");
+            const text = document.querySelector("#reading").textContent;
+            return [document.querySelectorAll("#map .read").length, text];
+        }""",
+        status,
+    )
+    assert shown[0] == bright and shown[1].startswith(f"{bright} of 32") and words in shown[1]

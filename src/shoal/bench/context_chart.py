@@ -28,7 +28,7 @@ def draw(reports: Sequence[dict[str, Any]], path: Path) -> None:
     for panel in panels:
         panel.set(xscale="log", xlabel="tokens of context")
         panel.set_ylim(0, 1.1 * panel.dataLim.ymax)
-        panel.set_xticks(ticks, [f"{tick / 1024:.3g}K" for tick in ticks])
+        panel.set_xticks(ticks, [f"{tick / 1024:.3g}K" for tick in ticks], fontsize=8)
         panel.xaxis.set_minor_locator(NullLocator())
         panel.grid(alpha=0.3)
     figure.legend(loc="outside lower center", ncols=min(len(reports), 4), frameon=False)

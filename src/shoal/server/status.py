@@ -105,12 +105,14 @@ async def metrics(service: Served) -> Response:
 async def status(service: Served) -> Response:
     """What the page's gauges show."""
     engine = service.engine
+    attend = engine.runner.capacity.policy.attend
     return Json(
         {
             "model": service.model,
             "summary": engine.summary,
             "context": engine.context,
             "memory": engine.memory(),
+            "attend": attend and attend._asdict(),
             "page_tokens": PAGE_TOKENS,
             "pages_in_use": engine.pages_in_use,
             "pages_total": engine.pages_total,

@@ -39,14 +39,23 @@ export function showSpeed(stats) {
     : "";
 }
 
+function reach(attend, tokens) {
+  if (!attend || tokens <= attend.dense) return "Each query reads all of its own request's pages.";
+  return attend.recent
+    ? `Each query reads the first page and the latest, ${count(attend.budget)} tokens in all.`
+    : `Each query scans all of its request's keys, and reads the best ${count(attend.budget)} tokens.`;
+}
+
 /** This chat's pages in order, then those of the other running requests. */
 export function showContext(status, stats, running) {
   const pages = (tokens) => Math.ceil(tokens / status.page_tokens);
   const tokens = stats ? stats.prefilled_tokens + stats.completion_tokens : 0;
   const mine = pages(tokens);
+  const { recent, dense, budget } = status.attend ?? {};
+  const inReach = (tokens) => pages(recent && tokens > dense ? budget : tokens);
   const others = status.requests
     .filter((request) => !running?.endsWith(request.id))
-    .reduce((sum, request) => sum + pages(request.prefilled_tokens + request.completion_tokens), 0);
+    .reduce((sum, request) => sum + inReach(request.prefilled_tokens + request.completion_tokens), 0);
   const bands = [
     ["cached", Math.floor((stats?.cached_tokens ?? 0) / status.page_tokens), running],
     ["prompt", pages(stats?.prefilled_tokens ?? 0), running],
@@ -56,13 +65,14 @@ export function showContext(status, stats, running) {
   const perCell = Math.ceil(status.pages_total / MAX_CELLS);
   const cells = Array.from({ length: Math.ceil(status.pages_total / perCell) }, (_, cell) => {
     const [kind = "", , read] = bands.find(([, end]) => cell * perCell < end) ?? [];
-    return element("i", [], { className: read ? `${kind} read` : kind });
+    const forgotten = cell > 0 && (cell + 1) * perCell <= mine - inReach(tokens) + 1;
+    return element("i", [], { className: read && !forgotten ? `${kind} read` : kind });
   });
-  const read = (running ? mine : 0) + others;
+  const read = (running ? inReach(tokens) : 0) + others;
   $("map").replaceChildren(...cells);
   $("context-text").textContent = `${count(tokens)} of ${count(status.context)} tokens`;
   $("reading").textContent =
     `${count(read)} of ${count(status.pages_total)} pages are being read, shown bright. ` +
-    `Each query reads all of its own request's pages. ` +
+    `${reach(status.attend, tokens)} ` +
     `A square is ${count(perCell * status.page_tokens)} tokens.`;
 }
