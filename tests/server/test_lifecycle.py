@@ -189,6 +189,6 @@ def test_metrics_count_requests_and_tokens(talker):
 def test_a_long_prefill_is_logged_as_it_goes(rambler, caplog, monkeypatch):
     monkeypatch.setattr("shoal.server.prefill_log._SECONDS_BETWEEN_LINES", 0)
     caplog.set_level("INFO", "shoal")
-    body = {"prompt": [100] * 1200, "max_tokens": 1}
+    body = {"prompt": [77] * 1200, "max_tokens": 1}  # no other test leaves this one cached
     with rambler.paused(after=1), rambler.stream("/v1/completions", **body):
         wait_until(lambda: "Reading the prompt: 512 of 1,200 tokens" in caplog.text)

@@ -44,8 +44,6 @@ class Stats:
 
     prompt_tokens: int = 0
     cached_tokens: int = 0  # prompt tokens that needed no prefill
-    host_tokens: int = 0  # cached ones whose pages had to come from host RAM
-    disk_tokens: int = 0  # or from disk
     prefilled_tokens: int = 0  # prompt tokens done so far, cached ones included
     completion_tokens: int = 0
     rounds: int = 0
@@ -54,6 +52,8 @@ class Stats:
     first_token_s: float = 0.0  # from the start of prefill, or of reading its prefix from disk
     decode_s: float = 0.0  # from the first token to the latest
     cache_note: str = ""  # where the match with the cache ended, and why
+    host_tokens: int = 0  # cached tokens whose pages had to come from host RAM
+    disk_tokens: int = 0  # or from disk
 
 
 @dataclass(eq=False)
