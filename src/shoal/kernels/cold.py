@@ -15,9 +15,9 @@ from shoal.kernels.batch import PAGE_TOKENS
 SCALE_BYTES = 2 * PAGE_TOKENS
 STEP = 0.335  # between 4-bit levels, in RMS: the least squared error for a normal distribution
 
-DECAY = 0.9  # of a page's score, each round
-NEAR_MISS = 0.25  # a page this close to a row's least pick earns a share of a pick's score
-NEWCOMER = 0.5  # discounts a page that would have to be fetched, so that equals do not trade places
+DECAY = 0.8  # of a page's score, each round
+NEAR_MISS = 0.5  # a page this close to a row's least pick earns a share of a pick's score
+NEWCOMER = 0.7  # discounts a page that would have to be fetched, so that equals do not trade places
 AGEING = 0.99  # stands for a round's age where only recency counts
 
 
