@@ -22,6 +22,7 @@ _FULL_BLOCK_GAIN = 1.02  # below which it does not repay its longer pass
 _TRIAL_BLOCKS, _PAUSED_BLOCKS, _REMEMBERED_BLOCKS = 4, 7, 31
 _FIRST_PAUSE = 4  # rounds
 _LONGEST_RETRY = 8  # rounds
+_CHEAP_PASS = 0.25  # of a plain step; a dearer draft pass, as on a CPU, stretches every pause
 
 
 class BlockOdds:
@@ -85,7 +86,7 @@ class Pace:
             self._pause, self._waited = _FIRST_PAUSE, 0
         elif was_right and self._retried < _LONGEST_RETRY:  # a retry lasts as long as its luck
             self._retried += 1
-        elif self._waited < self._pause:
+        elif self._waited < self._pause * self._dearness():
             self._waited += 1
             return 0
         else:
@@ -93,6 +94,10 @@ class Pace:
         if self._short_rounds >= _SHORT_AFTER_ROUNDS:
             return min(_SHORT_BLOCK, self._full_block)
         return self._full_block
+
+    def _dearness(self) -> float:
+        share = self._costs.drafting[0] / self._costs.verifying[0] - 1
+        return max(share / _CHEAP_PASS, 1.0)
 
     def _full_block_pays(self, survival: list[float]) -> bool:
         """Drafts that a short block lacks are taken to fall off as those it has."""
