@@ -15,6 +15,7 @@ from shoal.engine.settings import DEFAULT_MODEL, Settings
 from shoal.errors import ShoalError
 from shoal.generation import Generation, Output
 from shoal.progress import Progress, silent
+from shoal.ranks.torchrun import follow_unless_first
 from shoal.text.messages import Message, is_list
 from shoal.text.piece import Piece
 from shoal.text.template import ChatTemplate, Tool
@@ -41,9 +42,11 @@ class LLM:
         **settings: Any,
     ) -> None:
         self.settings = Settings(model, **settings)
+        follow_unless_first(self.settings.gpus)
 
         from shoal.engine.device import choose_device  # PyTorch takes seconds to import
         from shoal.engine.startup import start_engine
+        from shoal.ranks.leader import start_ranks
 
         # First, so that an unusable GPU is named before a download and not after it.
         settled = replace(self.settings, device=choose_device(self.settings.device).type)
@@ -51,7 +54,8 @@ class LLM:
         self.checkpoint = open_model(model, progress)
         self.tokenizer = Tokenizer(self.checkpoint.text)
         self.template = ChatTemplate(self.tokenizer, self.checkpoint.spec.architecture)
-        self._driver = Driver(start_engine(self.checkpoint, settled, progress), progress)
+        start = start_ranks if settled.gpus > 1 else start_engine
+        self._driver = Driver(start(self.checkpoint, settled, progress), progress)
 
     @property
     def engine(self) -> Engine:

@@ -22,6 +22,13 @@ def test_parts_are_added_to_the_stream_and_the_sum_is_normalised(width, kind):
         assert_near(normed.values(), rms_norm(total, [width], gain, 1e-6), 1e-3)
 
 
+def test_parts_are_totalled_for_another_rank_to_add():
+    parts, mix = randn(3, 5, 576), randn(3, 5)
+    for ops in (twins, tuned):
+        assert_near(ops.total(Addend(parts)), parts.sum(1), 1e-6)
+        assert_near(ops.total(Addend(parts, mix)), torch.einsum("rpw,rp->rw", parts, mix), 1e-6)
+
+
 def test_a_dead_rows_unwritten_experts_add_nothing():
     stream, parts = randn(1, 128), randn(1, 3, 128) * torch.nan
     for ops in (twins, tuned):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -50,6 +50,8 @@ class ModelSpec:
     layers: tuple[LayerSpec, ...]
     head_norms: bool  # q and k are normalised per head
     gated: bool  # each head's output is multiplied by a softplus gate
+    # This is one of so many equal shares. It is not in the repr, which keys disk caches.
+    ranks: int = field(default=1, repr=False)
 
 
 @dataclass(frozen=True)

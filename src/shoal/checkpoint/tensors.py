@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
@@ -112,7 +112,7 @@ def stacked(tensors: Sequence[StoredTensor], shape: tuple[int, ...]) -> StoredTe
     """The rows of tensors of one encoding, end to end."""
     extents = tuple(extent for tensor in tensors for extent in tensor.extents)
     scales = tuple(extent for tensor in tensors for extent in tensor.scales)
-    return StoredTensor(shape, tensors[0].encoding, extents, scales)
+    return replace(tensors[0], shape=shape, extents=extents, scales=scales)
 
 
 def _span(extents: Sequence[Extent], skip: int, wanted: int) -> tuple[Extent, ...]:

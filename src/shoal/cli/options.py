@@ -13,6 +13,7 @@ import typer
 from shoal.engine.params import SamplingParams
 from shoal.engine.settings import Settings
 from shoal.errors import ShoalError
+from shoal.ranks.torchrun import follow_unless_first
 
 Command = Callable[..., None]
 
@@ -41,7 +42,13 @@ def with_settings(command: Command) -> Command:
         kind = str if field.default is None else type(field.default)
         short = ["-m"] if field.name == "model" else []
         flags.append(_flag(field.name, kind, field.default, field.metadata["help"], "Model", short))
-    return _gather(command, "settings", flags, Settings)
+    return _gather(command, "settings", flags, _settings)
+
+
+def _settings(**values: Any) -> Settings:
+    settings = Settings(**values)
+    follow_unless_first(settings.gpus)  # before a command takes a port, or reads its input
+    return settings
 
 
 def with_sampling(command: Command) -> Command:

@@ -77,16 +77,21 @@ def _report(
 
     from shoal.engine.device import free_bytes, pinnable_bytes
     from shoal.engine.plan import plan_memory, with_host_cache
+    from shoal.ranks.shares import share
 
-    gpu, free = card is not None, ram or free_bytes(torch.device("cpu"))
+    ranks, absent = settings.gpus, sum(_absent_bytes(each) for each in (model, drafter) if each)
+    model, drafter = share(model, drafter, 0, ranks)
+    gpu, free = card is not None, (ram or free_bytes(torch.device("cpu"))) // ranks
     pinnable = pinnable_bytes() if gpu and ram is None else None
+    pinnable = pinnable and pinnable // ranks
     planned = plan_memory(model, drafter, settings, gpu=gpu, budget=card or free, card=card)
     planned = with_host_cache(planned, settings, free if gpu else free - planned.nbytes, pinnable)
     return {
         "fits": True,
         "model": model.name,
         "device": "cuda" if gpu else "cpu",
-        "download_bytes": sum(_absent_bytes(each) for each in (model, drafter) if each),
+        "gpus": ranks,
+        "download_bytes": absent,
         **_choices(planned, drafter, gpu),
         "parts": dict(planned.parts),
         "total_bytes": planned.nbytes,
@@ -161,6 +166,8 @@ def _settings(report: Report) -> dict[str, str]:
         "drafter": drafter,
         "approximations": "; ".join(report["approximations"]) or "none",
     }
+    if report["gpus"] > 1:
+        lines["ranks"] = f"{report['gpus']}; the memory below is for each"
     if report["download_bytes"]:
         lines["to download"] = f"{report['download_bytes'] / 1e9:.1f} GB"
     return lines

@@ -52,6 +52,8 @@ class Runner:
             workspace = Workspace(workspace_bytes, device)
             self.executor = Graphs(self.round, device, rounds.MOST_RESULT_WORDS, workspace)
             self._in_workspace = workspace.entered
+            if not target.group.capturable:
+                self.executor = Direct(self.round_without_graph, device)
         self._paused: Flow | None = None
         self._in_flight: tuple[RoundShape, Sequence[Span]]
 

@@ -50,4 +50,8 @@ class Sampler:
     def set_masks(self, first_row: int, masks: NDArray[np.int32]) -> None:
         rows = slice(first_row, first_row + len(masks))
         if not np.array_equal(self._masks[rows], masks):  # a thinking budget's seldom change
-            self._masks[rows], self.state.masks[rows] = masks, torch.from_numpy(masks)
+            self.write_masks(first_row, masks)
+
+    def write_masks(self, first_row: int, masks: NDArray[np.int32]) -> None:
+        rows = slice(first_row, first_row + len(masks))
+        self._masks[rows], self.state.masks[rows] = masks, torch.from_numpy(masks)

@@ -13,6 +13,7 @@ from shoal.errors import ShoalError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_DRAFT_TOKENS = 63
 MAX_CONCURRENT = 64
+MAX_GPUS = 64
 _PAGE_TOKENS = 64  # as in the kernels, whose import would slow --help
 LEAST_ATTENDED = 4 * _PAGE_TOKENS  # the first page, two recent ones, and one that is chosen
 
@@ -50,6 +51,10 @@ class Settings:
         "auto", "auto (the model's own drafter and lookup), none, lookup, or a drafter's name."
     )
     device: str = _setting("auto", "auto, cuda or cpu.")
+    gpus: int = _setting(1, "GPUs to split the model over; with --device cpu, processes.")
+    exchange: str = _setting(
+        "auto", "Between GPUs: auto (NCCL), gloo (through RAM), or none, to measure one share."
+    )
     context: int | str | None = _setting(
         None, "Tokens of prompt and reply, such as 32k. Default: the model's, or what fits."
     )
@@ -90,6 +95,12 @@ class Settings:
             raise ShoalError(
                 f"--max-concurrent is {self.max_concurrent!r}. Use 1 to {MAX_CONCURRENT}."
             )
+        if type(self.gpus) is not int or not 1 <= self.gpus <= MAX_GPUS:
+            raise ShoalError(f"--gpus is {self.gpus!r}. Use 1 to {MAX_GPUS}.")
+        if self.exchange not in ("auto", "gloo", "none"):
+            raise ShoalError(f"--exchange is {self.exchange!r}. Use auto, gloo or none.")
+        if self.gpus > 1 and self.cache_path:
+            raise ShoalError("--cache-dir works with one GPU only. Drop it, or --gpus.")
         if self.prefill not in ("exact", "fast"):
             raise ShoalError(f"--prefill is {self.prefill!r}. Use exact or fast.")
         if self.residency not in ("draft", "lru"):

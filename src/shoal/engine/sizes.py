@@ -21,6 +21,7 @@ from shoal.models.weights import Weights
 
 CUDA_CONTEXT_BYTES = 640 * 2**20  # taken before free memory can be asked for
 GRAPH_BYTES = 192 * 2**20  # loaded kernels and instantiated graphs
+EXCHANGE_BYTES = 384 * 2**20  # for NCCL's kernels and buffers: an allowance, not a measurement
 _GAPS = 1.08  # on the published shapes, 1.04 is enough and 1.0 is not
 ROUNDING_BYTES = 96 * 2**20  # PyTorch takes memory in blocks of 2 MiB and more
 _BLOCK_BYTES = 2 * 2**20
@@ -53,6 +54,8 @@ class Sizes:
         if self._gpu:
             parts["runtime"] = CUDA_CONTEXT_BYTES + GRAPH_BYTES + ROUNDING_BYTES
             parts["staging"] = STAGING_BYTES
+        if self._gpu and self._spec.ranks > 1:
+            parts["exchange"] = EXCHANGE_BYTES
         parts["KV pool"] = cold.all.pool.nbytes
         if cold.all.keys is not None:
             parts["key index"] = cold.all.keys.nbytes
@@ -96,4 +99,5 @@ def _row_bytes(spec: ModelSpec) -> int:
         (layer.experts.chosen + 1 if layer.experts else 1) * (layer.mlp_width + spec.width)
         for layer in spec.layers
     )
-    return 4 * (max(attention, mlp) + 4 * spec.width)
+    exchanged = 3 if spec.ranks > 1 else 0  # a rank's own sum, what it receives, and the total
+    return 4 * (max(attention, mlp) + (4 + exchanged) * spec.width)

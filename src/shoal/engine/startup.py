@@ -27,11 +27,13 @@ from shoal.engine.plan import MemoryPlan, plan_memory, with_host_cache
 from shoal.engine.runner import Runner
 from shoal.engine.settings import Settings
 from shoal.engine.sizes import CUDA_CONTEXT_BYTES, GRAPH_BYTES
+from shoal.engine.team import SOLO, Team
 from shoal.errors import ShoalError
 from shoal.kernels.batch import PAGE_TOKENS
 from shoal.kernels.twins import Twins
 from shoal.kv import calibration, pinned
 from shoal.models.dflash import DFlash
+from shoal.models.group import ALONE, Group
 from shoal.models.target import Target
 from shoal.models.weights import Weights
 from shoal.progress import Progress, silent
@@ -43,21 +45,30 @@ if TYPE_CHECKING:
 DESKTOP_BYTES = 256 * 2**20  # left for whatever else draws on the card, unless --vram says
 
 
-def start_engine(checkpoint: Checkpoint, settings: Settings, progress: Progress = silent) -> Engine:
+def start_engine(
+    checkpoint: Checkpoint, settings: Settings, progress: Progress = silent, team: Team = SOLO
+) -> Engine:
     device, folder = choose_device(settings.device), _open_folder(settings)
     gpu, budget = device.type == "cuda", _budget(device, settings.vram_bytes)
     name = drafter_name(checkpoint, settings)
     drafter = open_drafter(name, checkpoint.spec, progress) if name else None
     card = settings.vram_bytes or total_bytes(device) - DESKTOP_BYTES
-    card = min(card, total_bytes(device))
+    checkpoint, drafter = team.share(checkpoint, drafter)
+    card = team.least(min(card, total_bytes(device)))
+    budget = team.least(budget if gpu else budget // team.on_host)
     plan = plan_memory(checkpoint, drafter, settings, gpu=gpu, budget=budget, card=card)
-    free_ram = free_bytes(torch.device("cpu")) if gpu else budget - plan.nbytes
-    plan = with_host_cache(plan, settings, free_ram, pinnable_bytes() if gpu else None)
+    free_ram = free_bytes(torch.device("cpu")) // team.on_host if gpu else budget - plan.nbytes
+    pinnable = pinnable_bytes() if gpu else None
+    plan = with_host_cache(
+        plan, settings, team.least(free_ram), pinnable and pinnable // team.on_host
+    )
     if gpu:
-        outside_pytorch = CUDA_CONTEXT_BYTES + GRAPH_BYTES
+        outside_pytorch = CUDA_CONTEXT_BYTES + GRAPH_BYTES + plan.parts.get("exchange", 0)
         cap_tensors(device, settings.vram_bytes and settings.vram_bytes - outside_pytorch)
     try:
-        runner = load(checkpoint, drafter, plan, _tuned() if gpu else Twins(), device, progress)
+        ops = _tuned() if gpu else Twins()
+        runner = load(checkpoint, drafter, plan, ops, device, progress, team.group)
+        team.meet(plan)
         speculator = Speculator(
             drafter.spec.block - 1 if drafter else 0,
             settings.draft in ("auto", "lookup"),
@@ -94,11 +105,11 @@ def drafter_name(checkpoint: Checkpoint, settings: Settings) -> str | PathLike[s
 
 def load(
     checkpoint: Checkpoint, drafter: DraftCheckpoint | None, plan: MemoryPlan, ops: Twins,
-    device: torch.device, progress: Progress = silent,
+    device: torch.device, progress: Progress = silent, group: Group = ALONE,
 ) -> Runner:  # fmt: skip
     widen = type(ops) is Twins
     weights = Weights(checkpoint.tensors, device, widen=widen)
-    target, dflash = Target(ops, weights, checkpoint.spec), None
+    target, dflash = Target(ops, weights, checkpoint.spec, group), None
     if drafter:
         extra = Weights(drafter.tensors, device, widen=widen, shrink_to=plan.shrink_drafter_to)
         dflash = DFlash(target, extra, drafter.spec)

@@ -72,6 +72,13 @@ def add_norm(
     return stream if summed is None else summed, out
 
 
+def total(addend: Addend) -> Tensor:
+    """The sum of its parts, in order, as float32 [rows, width]."""
+    out = addend.parts.new_empty(len(addend.parts), addend.parts.shape[-1])
+    _launch(None, addend, None, 0.0, None, Operand(out))
+    return out
+
+
 def norm(parts: Tensor, gain: Tensor, eps: float) -> Tensor:
     """The RMS norm of the sum of parts [rows, parts, width], as float32 [rows, width]."""
     out = parts.new_empty(len(parts), len(gain))

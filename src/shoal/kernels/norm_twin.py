@@ -17,14 +17,18 @@ def sum_parts(parts: Tensor) -> Tensor:
     return parts.sum(1) if parts.shape[1] > 1 else parts.squeeze(1)
 
 
+def total(addend: Addend) -> Tensor:
+    parts, mix = addend
+    if mix is not None:
+        parts = torch.where(mix[..., None] != 0, parts * mix[..., None], 0)
+    return sum_parts(parts)
+
+
 def add_norm(
     stream: Tensor, addend: Addend | None, gain: Tensor, eps: float, counters: Counters
 ) -> tuple[Tensor, Operand]:
     if addend is not None:
-        parts, mix = addend
-        if mix is not None:
-            parts = torch.where(mix[..., None] != 0, parts * mix[..., None], 0)
-        stream = stream + sum_parts(parts)
+        stream = stream + total(addend)
     return stream, Operand(rms_norm(stream, gain, eps))
 
 

@@ -6,7 +6,7 @@ from shoal.kernels.accept import accept, open_blocks
 from shoal.kernels.attention import attend, attend_onward
 from shoal.kernels.codes import expand, seal
 from shoal.kernels.matmul import embed, expert_matmul, expert_swiglu, matmul, swiglu
-from shoal.kernels.norm import add_norm, join, norm
+from shoal.kernels.norm import add_norm, join, norm, total
 from shoal.kernels.paged_attention import attend_paged
 from shoal.kernels.residency import admit, fetch
 from shoal.kernels.rope import rope, turns
@@ -27,6 +27,7 @@ class Tuned(Twins):
     expert_swiglu = staticmethod(expert_swiglu)
     embed = staticmethod(embed)
     add_norm = staticmethod(add_norm)
+    total = staticmethod(total)
     norm = staticmethod(norm)
     join = staticmethod(join)
     route = staticmethod(route)

@@ -28,6 +28,7 @@ class Twins:
     expert_swiglu = staticmethod(matmul_twin.expert_swiglu)
     embed = staticmethod(matmul_twin.embed)
     add_norm = staticmethod(norm_twin.add_norm)
+    total = staticmethod(norm_twin.total)
     norm = staticmethod(norm_twin.norm)
     join = staticmethod(norm_twin.join)
     route = staticmethod(routing_twin.route)

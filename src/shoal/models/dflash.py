@@ -26,7 +26,7 @@ class DFlash:
             self.tap_norms = [weights.vector(f"aux_norm.{i}") for i in range(len(spec.taps))]
         self.fuse = weights.linear("fc")
         self.feature_norm = weights.vector("hidden_norm")
-        self.stack = Stack(self.ops, weights, spec.body)
+        self.stack = Stack(self.ops, weights, spec.body, target.group)
 
     def encode(self, taps: Sequence[Tensor], batch: Batch, caches: Sequence[LayerCache]) -> None:
         """Add the batch's live rows to the context. Every layer starts from the same features."""

@@ -15,6 +15,7 @@ from shoal.kernels.batch import Addend, Batch, Operand, Turns
 from shoal.kernels.matrix import Experts, leading_rows
 from shoal.kernels.twins import Twins
 from shoal.kv.layer import LayerCache
+from shoal.models.group import Group
 from shoal.models.weights import Weights
 
 
@@ -136,8 +137,8 @@ class Flow:
 class Stack:
     """Layers over a float32 residual stream, then a norm."""
 
-    def __init__(self, ops: Twins, weights: Weights, spec: ModelSpec) -> None:
-        self.ops, self.spec = ops, spec
+    def __init__(self, ops: Twins, weights: Weights, spec: ModelSpec, group: Group) -> None:
+        self.ops, self.spec, self.group = ops, spec, group
         self.layers = [Layer(ops, weights, f"blk.{i}", spec, s) for i, s in enumerate(spec.layers)]
         final_norm = weights.vector("output_norm")
         self._norms = [*(layer.attention_norm for layer in self.layers), final_norm]
@@ -171,7 +172,7 @@ class Stack:
     ) -> None:  # fmt: skip
         def add(added: Addend, gain: Tensor) -> None:
             flow.x, flow.normed = self.ops.add_norm(
-                flow.x, added, gain, self.spec.eps, batch.counters
+                flow.x, self.group.sum(self.ops, added), gain, self.spec.eps, batch.counters
             )
 
         turns = self.turns(batch)

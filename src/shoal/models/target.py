@@ -10,15 +10,16 @@ from shoal.checkpoint.spec import ModelSpec
 from shoal.kernels.batch import Batch, Operand
 from shoal.kernels.twins import Twins
 from shoal.kv.layer import LayerCache
+from shoal.models.group import ALONE, Group
 from shoal.models.layers import Stack
 from shoal.models.weights import Weights
 
 
 class Target:
-    def __init__(self, ops: Twins, weights: Weights, spec: ModelSpec) -> None:
-        self.ops, self.spec = ops, spec
+    def __init__(self, ops: Twins, weights: Weights, spec: ModelSpec, group: Group = ALONE) -> None:
+        self.ops, self.spec, self.group = ops, spec, group
         self.embedding = weights.matrix("token_embd")
-        self.stack = Stack(ops, weights, spec)
+        self.stack = Stack(ops, weights, spec, group)
         self.head = weights.matrix("output") if "output" in weights else self.embedding
 
     @property
@@ -35,4 +36,5 @@ class Target:
         return self.ops.embed(self.embedding, batch.tokens)  # [rows, width]
 
     def logits(self, states: Operand) -> Tensor:
-        return self.ops.matmul([self.head], states, split=False)[:, 0]  # [rows, vocab]
+        own = self.ops.matmul([self.head], states, split=False)[:, 0]
+        return self.group.join(own)  # [rows, vocab]

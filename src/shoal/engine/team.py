@@ -1,0 +1,30 @@
+"""What start-up asks of the other ranks."""
+
+from __future__ import annotations
+
+from shoal.checkpoint.contents import Checkpoint, DraftCheckpoint
+from shoal.engine.plan import MemoryPlan
+from shoal.models.group import ALONE
+
+
+class Team:
+    """Every rank starts an engine, and all must come to one plan. This is the team of one."""
+
+    group = ALONE
+    on_host = 1  # ranks that share this machine's RAM
+
+    def share(
+        self, model: Checkpoint, drafter: DraftCheckpoint | None
+    ) -> tuple[Checkpoint, DraftCheckpoint | None]:
+        """This rank's part of each."""
+        return model, drafter
+
+    def least(self, nbytes: int) -> int:
+        """The least that any rank has."""
+        return nbytes
+
+    def meet(self, plan: MemoryPlan) -> None:
+        """Wait until all have loaded. From then on the group can exchange."""
+
+
+SOLO = Team()

@@ -1,0 +1,99 @@
+"""Rank 0: the ordinary engine, over a runner whose calls the other ranks repeat."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+
+import torch.distributed as dist
+
+from shoal.checkpoint import open_drafter
+from shoal.checkpoint.contents import Checkpoint
+from shoal.engine.engine import Engine
+from shoal.engine.settings import Settings
+from shoal.engine.startup import drafter_name, start_engine
+from shoal.errors import ShoalError
+from shoal.progress import Progress, silent
+from shoal.ranks import calls, shares, torchrun
+from shoal.ranks.children import Children
+from shoal.ranks.line import Line
+from shoal.ranks.member import Lone, Member, check_cards
+from shoal.ranks.watch import Watch
+
+
+def start_ranks(checkpoint: Checkpoint, settings: Settings, progress: Progress = silent) -> Engine:
+    """An engine over `settings.gpus` ranks, whose `close` ends them. The device is not auto."""
+    ranks = settings.gpus
+    if settings.exchange == "none":
+        engine = start_engine(checkpoint, settings, progress, Lone(ranks))
+        engine.summary += f", 1 share of {ranks} alone: its replies mean nothing"
+        return engine
+    if os.name != "posix" or not dist.is_available():
+        raise ShoalError("--gpus needs torch.distributed on Linux, WSL2 or macOS. Leave it at 1.")
+    if dist.is_initialized():
+        raise ShoalError("This process already has a group of ranks. Close the other model first.")
+    name = drafter_name(checkpoint, settings)
+    drafter = open_drafter(name, checkpoint.spec, progress) if name else None  # one download
+    shares.check_divides(checkpoint, drafter, ranks)
+
+    with ExitStack() as ending:
+        watch, member = _assemble(settings, ending)
+        engine = _start(checkpoint, settings, progress, watch, member)
+        close_alone, undo = engine.close, calls.announce(engine.runner, watch)
+        ending = ending.pop_all()
+
+    def close() -> None:
+        atexit.unregister(close)
+        del engine.close
+        undo()
+        with ending, suppress(ShoalError), watch.working():
+            watch.dismiss()
+            close_alone()
+            member.leave()
+
+    vars(engine)["close"] = close
+    atexit.register(close)
+    engine.summary += f", on each of {ranks} ranks"
+    return engine
+
+
+def _assemble(settings: Settings, ending: ExitStack) -> tuple[Watch, Member]:
+    given = torchrun.given_place(settings.gpus)
+    place = given or torchrun.Place(0, settings.gpus, 0, settings.gpus)
+    if settings.device == "cuda":
+        check_cards(place, settings)
+    children = None if given else Children(place.ranks)
+    store = children.store if children else torchrun.open_store()
+    connections = children.connections if children else torchrun.accept_others(place, store)
+    lines = {rank: Line(connection) for rank, connection in connections.items()}
+    watch = Watch(0, lines, children.kill if children else lambda: None)
+    ending.callback(watch.close)
+    member = Member(place, settings, watch, store)
+    ending.callback(member.leave)
+    if children:
+        ending.callback(children.kill)
+    named = replace(settings, model=os.fspath(settings.model), draft=os.fspath(settings.draft))
+    watch.send("settings", vars(named))
+    return watch, member
+
+
+def _start(
+    checkpoint: Checkpoint, settings: Settings, progress: Progress, watch: Watch, member: Member
+) -> Engine:
+    def checking(stage: str, done: int, total: int) -> None:
+        watch.check()
+        progress(stage, done, total)
+
+    try:
+        engine = start_engine(checkpoint, settings, checking, member)
+        for other in watch.lines:
+            watch.receive(other)
+    except (ShoalError, KeyboardInterrupt) as error:
+        watch.fail(f"Rank 0 did not start. {error}")
+        raise
+    except Exception as error:
+        watch.blame(error)
+    watch.started()
+    return engine

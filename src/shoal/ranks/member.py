@@ -1,0 +1,133 @@
+"""One rank's side of starting together, and of the process group."""
+
+from __future__ import annotations
+
+import gc
+import hashlib
+import os
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shoal import __version__
+from shoal.checkpoint.contents import Checkpoint, DraftCheckpoint
+from shoal.engine.plan import MemoryPlan
+from shoal.engine.settings import Settings
+from shoal.engine.team import Team
+from shoal.errors import ShoalError
+from shoal.kernels.batch import MAX_ROUND_ROWS
+from shoal.ranks import shares
+from shoal.ranks.exchange import Exchange, ThroughHost, Unconnected
+from shoal.ranks.torchrun import Place
+from shoal.ranks.watch import Watch
+
+_PATIENCE = timedelta(minutes=10)  # for a rank that is still compiling; later the watch is quicker
+
+
+class Member(Team):
+    def __init__(self, place: Place, settings: Settings, watch: Watch, store: dist.Store) -> None:
+        self._place, self._watch, self._store, self.on_host = place, watch, store, place.on_host
+        self._device, self._threads = torch.device("cpu"), torch.get_num_threads()
+        if settings.device == "cuda":
+            check_cards(place, settings)
+            self._device = torch.device("cuda", place.local_rank % torch.cuda.device_count())
+            torch.cuda.set_device(self._device)
+        elif "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, self._threads // place.on_host))
+        self._nccl = settings.device == "cuda" and settings.exchange == "auto"
+        self._exchange = (Exchange if self._nccl else ThroughHost)(place.ranks, watch.step)
+        self.group, self._connected = self._exchange, False
+
+    def share(
+        self, model: Checkpoint, drafter: DraftCheckpoint | None
+    ) -> tuple[Checkpoint, DraftCheckpoint | None]:
+        forms = [
+            (part.spec, sorted((n, t.shape, t.encoding) for n, t in part.tensors.items()))
+            for part in (model, drafter)
+            if part
+        ]
+        self._require_same("version of shoal", __version__)
+        self._require_same("model or drafter", forms)
+        return shares.share(model, drafter, self._place.rank, self._place.ranks)
+
+    def least(self, nbytes: int) -> int:
+        return int(self._combined(nbytes, min))
+
+    def meet(self, plan: MemoryPlan) -> None:
+        self._require_same("memory plan", plan)
+        rank, ranks = self._place.rank, self._place.ranks
+        backend, hook = "nccl" if self._nccl else "gloo", sys.excepthook
+        with _interface(loopback=self.on_host == ranks):
+            dist.init_process_group(
+                backend, store=self._store, rank=rank, world_size=ranks, timeout=_PATIENCE,
+                device_id=self._device if self._nccl else None,
+            )  # fmt: skip
+            self._connected, sys.excepthook = True, hook
+            for rows in (
+                1,
+                2 * MAX_ROUND_ROWS,
+            ):  # NCCL connects at first use, which no graph may be
+                self._exchange.add(torch.zeros(rows, ranks, device=self._device))
+
+    def leave(self) -> None:
+        torch.set_num_threads(self._threads)
+        if self._connected:
+            self._connected = False
+            if self._nccl:
+                gc.collect()  # NCCL waits for every graph that holds one of its calls
+            dist.destroy_process_group()
+
+    def _require_same(self, what: str, value: object) -> None:
+        digest = hashlib.sha256(repr(value).encode()).hexdigest()
+        if self._combined(digest, lambda digests: len(set(digests))) > 1:
+            raise ShoalError(f"The ranks differ in their {what}. Give every host the same.")
+
+    def _combined(self, value: object, combine: Callable[[list[Any]], object]) -> Any:
+        """Rank 0 combines every rank's value, and all get the result."""
+        watch = self._watch
+        if self._place.rank:
+            watch.send("value", value)
+            return watch.receive(0)[1]
+        result = combine([value, *(watch.receive(other)[1] for other in watch.lines)])
+        watch.send("value", result)
+        return result
+
+
+class Lone(Team):
+    """Rank 0's share with no other rank: its memory and time are a rank's, its replies nonsense."""
+
+    def __init__(self, ranks: int) -> None:
+        self.group, self._ranks = Unconnected(ranks), ranks
+
+    def share(
+        self, model: Checkpoint, drafter: DraftCheckpoint | None
+    ) -> tuple[Checkpoint, DraftCheckpoint | None]:
+        return shares.share(model, drafter, 0, self._ranks)
+
+
+def check_cards(place: Place, settings: Settings) -> None:
+    cards = torch.cuda.device_count()
+    if cards < place.on_host and not (settings.exchange == "gloo" and settings.vram):
+        raise ShoalError(
+            f"{place.on_host} ranks need a GPU each, and this machine shows {cards}. Lower --gpus, "
+            "or check CUDA_VISIBLE_DEVICES. To share a card, use --exchange gloo with --vram."
+        )
+
+
+@contextmanager
+def _interface(loopback: bool) -> Iterator[None]:
+    """Left alone, both libraries listen on an address that other machines can reach."""
+    names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if loopback else ()
+    unset = [name for name in names if name not in os.environ]
+    os.environ.update(dict.fromkeys(unset, socket.if_indextoname(1)))
+    try:
+        yield
+    finally:
+        for name in unset:
+            del os.environ[name]
