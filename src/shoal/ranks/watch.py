@@ -83,7 +83,8 @@ class Watch:
 
     def blame(self, error: BaseException) -> NoReturn:
         """A collective breaks when another rank dies, so that news gets time to arrive first."""
-        self._failed.wait(TICK_S)
+        if self._failed.wait(TICK_S):
+            raise ShoalError(self.failure) from None
         cause = error if isinstance(error, ShoalError) else f"{type(error).__name__}: {error}"
         self.fail(f"Rank {self.rank} failed, so all ranks have stopped. {cause}")
         raise ShoalError(self.failure) from error
@@ -121,7 +122,7 @@ class Watch:
                         self._inboxes[other].put(message)
         except (OSError, ValueError):
             if not self._parting:
-                self.fail(_stopped(f"Rank {other} has died", "its host's RAM"))
+                self.fail(_stopped(f"Rank {other} has died", "dmesg for a lack of memory"))
         else:
             silence = f"Rank {other} has not answered for {silent * TICK_S:.0f} s"
             self.fail(_stopped(silence, "its host and the network"))
@@ -141,14 +142,14 @@ class Watch:
             if stalled >= _STALLED_TICKS:
                 last = min(self._steps, key=self._steps.__getitem__)
                 who = f"Rank {last}" if len(set(self._steps.values())) > 1 else "A rank"
-                self.fail(_stopped(f"{who} has hung for {stalled * TICK_S:.0f} s", "nvidia-smi"))
+                self.fail(_stopped(f"{who} has hung for {stalled * TICK_S:.0f} s", "nvidia-smi and dmesg"))
         if not self._closed.wait(_GRACE_TICKS * TICK_S):
             print(f"Error: {self.failure}", file=sys.stderr, flush=True)
             os._exit(1)
 
 
 def _stopped(cause: str, suspect: str) -> str:
-    return f"{cause}, so all ranks have stopped. Check dmesg and {suspect}, then start again."
+    return f"{cause}, so all ranks have stopped. Check {suspect}, then start again."
 
 
 def _in_background(function: Callable[..., None], *args: object) -> None:
