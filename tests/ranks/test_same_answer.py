@@ -10,6 +10,7 @@ from shoal.speculation.proposer import NoDrafts
 from shoal.speculation.replay import Replay
 from tests.conftest import needs_gpu
 from tests.engine.support import VOCAB, generate, random_tokens, request_for, run_together
+from tests.models.comparison import BOUNDS
 
 PAGING = {"context": 640, "kv_pool": 128, "attend": 256, "kv_bits": 16, "cache_ram": "64MiB"}
 SAMPLED = {"temperature": 1, "seed": 3, "min_p": 0.01, "logit_bias": {7: 2.0}, "logprobs": 0}
@@ -94,9 +95,9 @@ def test_two_ranks_match_one_ranks_log_probabilities_with_the_real_kernels(
 ):
     if torch.cuda.device_count() < cards:
         pytest.skip("NCCL needs a card for each rank")
-    settings = PAGING | {"draft": drafter, "device": "cuda", "vram": "4GiB", "attend": "all"}
+    settings = PAGING | {"draft": drafter, "device": "cuda", "attend": "all"}
     prompt, params = random_tokens(330), SAMPLED | {"max_tokens": 100}
-    with LLM(model, gpus=2, exchange=exchange, **settings) as llm:
+    with LLM(model, gpus=2, exchange=exchange, vram="4GiB", **settings) as llm:
         plain = generate(llm.engine, prompt, NoDrafts(), **params)
         text = prompt + plain.tokens
         drafted = generate(llm.engine, prompt, Replay(text, 15, VOCAB), **params)
@@ -108,4 +109,5 @@ def test_two_ranks_match_one_ranks_log_probabilities_with_the_real_kernels(
         errors = (torch.tensor(found) - expected[-len(found) :]).abs()
         record_property(name, (errors.median().item(), errors.max().item()))
         # A near-tie in the router may send a rare row to another expert.
-        assert errors.median() < 0.01 and errors.quantile(0.95) < 0.05
+        assert errors.median() <= BOUNDS["cuda"].median
+        assert errors.quantile(0.95) <= BOUNDS["cuda"].worst
