@@ -62,9 +62,10 @@ def check_divides(model: Checkpoint, drafter: DraftCheckpoint | None, ranks: int
         if obstacle := _obstacle(spec, tensors, ranks):
             counts = range(1, model.spec.kv_heads + 1)
             fitting = [str(n) for n in counts if not any(_obstacle(*p[1:], n) for p in parts)]
+            alone = "" if spec is model.spec else ", or --draft lookup"
             raise ShoalError(
                 f"{name} cannot be split over {ranks} GPUs: {obstacle}. "
-                f"Use --gpus {' or '.join(fitting)}."
+                f"Use --gpus {' or '.join(fitting)}{alone}."
             )
 
 

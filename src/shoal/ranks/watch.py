@@ -142,7 +142,9 @@ class Watch:
             if stalled >= _STALLED_TICKS:
                 last = min(self._steps, key=self._steps.__getitem__)
                 who = f"Rank {last}" if len(set(self._steps.values())) > 1 else "A rank"
-                self.fail(_stopped(f"{who} has hung for {stalled * TICK_S:.0f} s", "nvidia-smi and dmesg"))
+                self.fail(
+                    _stopped(f"{who} has hung for {stalled * TICK_S:.0f} s", "nvidia-smi and dmesg")
+                )
         if not self._closed.wait(_GRACE_TICKS * TICK_S):
             print(f"Error: {self.failure}", file=sys.stderr, flush=True)
             os._exit(1)

@@ -60,6 +60,7 @@ def speed(
 def _measure(settings: Settings, repeats: int, began: float) -> dict[str, Any]:
     from shoal.bench.floor import copy_bandwidth
     from shoal.bench.timing import Timer
+    from shoal.ranks.shares import share
 
     bandwidth = copy_bandwidth(settings.device)  # while there is memory to spare
     with loaded(settings) as llm:
@@ -69,7 +70,8 @@ def _measure(settings: Settings, repeats: int, began: float) -> dict[str, Any]:
             )
         llm.generate([0], SamplingParams(max_tokens=1))
         start_s = time.perf_counter() - began
-        timer, figures = Timer(llm.engine, llm.checkpoint, bandwidth, repeats), []
+        own, _ = share(llm.checkpoint, None, 0, settings.gpus)  # the floor is one rank's
+        timer, figures = Timer(llm.engine, own, bandwidth, repeats), []
         for figure in timer.figures():
             note(f"Timed: {figure.name}")
             figures.append(asdict(figure))
