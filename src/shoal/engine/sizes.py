@@ -20,10 +20,10 @@ from shoal.models.target import Target
 from shoal.models.weights import Weights
 
 CUDA_CONTEXT_BYTES = 640 * 2**20  # taken before free memory can be asked for
-GRAPH_BYTES = 192 * 2**20  # loaded kernels and instantiated graphs
+GRAPH_BYTES = 128 * 2**20  # loaded kernels and instantiated graphs
 EXCHANGE_BYTES = 384 * 2**20  # for NCCL's kernels and buffers: an allowance, not a measurement
 _GAPS = 1.08  # on the published shapes, 1.04 is enough and 1.0 is not
-ROUNDING_BYTES = 96 * 2**20  # PyTorch takes memory in blocks of 2 MiB and more
+ROUNDING_BYTES = 160 * 2**20  # PyTorch takes memory in blocks of 2 and 20 MiB
 _BLOCK_BYTES = 2 * 2**20
 _META = torch.device("meta")
 
