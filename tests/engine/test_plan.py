@@ -139,9 +139,9 @@ def test_a_gpu_holds_no_more_than_was_planned(model, drafter, device, record_pro
     if device == "cpu":
         pytest.skip("only a GPU counts its allocations")
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats().get("requested_bytes.all.current", 0)
+    before = torch.cuda.memory_allocated()
     with started(model, device, draft=drafter, context=4352) as engine:
         parts = engine.memory()
-        peak = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+        peak = torch.cuda.max_memory_allocated() - before
     record_property("memory", f"{peak} bytes at the peak; planned {parts}")
     assert peak <= sum(parts.values()) - parts["runtime"]

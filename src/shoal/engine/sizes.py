@@ -23,7 +23,8 @@ CUDA_CONTEXT_BYTES = 640 * 2**20  # taken before free memory can be asked for
 GRAPH_BYTES = 128 * 2**20  # loaded kernels and instantiated graphs
 EXCHANGE_BYTES = 384 * 2**20  # for NCCL's kernels and buffers: an allowance, not a measurement
 _GAPS = 1.08  # on the published shapes, 1.04 is enough and 1.0 is not
-ROUNDING_BYTES = 160 * 2**20  # PyTorch takes memory in blocks of 2 and 20 MiB
+ROUNDING_BYTES = 158 * 2**20  # PyTorch takes memory in blocks of 2 and 20 MiB
+_TABLE_BYTES = 2 * 2**20  # for all the tensors that are too small to count
 _BLOCK_BYTES = 2 * 2**20
 _META = torch.device("meta")
 
@@ -60,7 +61,8 @@ class Sizes:
         if cold.all.keys is not None:
             parts["key index"] = cold.all.keys.nbytes
         parts |= {"hot pages": cache.full.hot_bytes + cold.table_bytes, "rings": rings}
-        parts["sampler"] = SamplerState.bytes_for(capacity.slots + 1, self._spec.vocab)
+        sampler = SamplerState.bytes_for(capacity.slots + 1, self._spec.vocab)
+        parts["tables"] = sampler + _TABLE_BYTES * self._gpu
         return parts | {"workspace": self._workspace(capacity)}
 
     def paged_bytes(self, capacity: Capacity) -> int:

@@ -15,21 +15,10 @@ from shoal.kernels.batch import PAGE_TOKENS
 SCALE_BYTES = 2 * PAGE_TOKENS
 STEP = 0.335  # between 4-bit levels, in RMS: the least squared error for a normal distribution
 
-NEAR_MISS = 0.25  # a page this close to a row's least pick is marked with its nearness
+DECAY = 0.9  # of a page's score, each round
+NEAR_MISS = 0.25  # a page this close to a row's least pick earns a share of a pick's score
+NEWCOMER = 0.5  # discounts a page that would have to be fetched, so that equals do not trade places
 AGEING = 0.99  # stands for a round's age where only recency counts
-
-
-class Scoring(NamedTuple):
-    """How a pool that looks ahead values a page."""
-
-    decay: float  # of its score, each round
-    least_mark: float  # that counts
-    newcomer: float  # discounts a page that would have to be fetched
-
-    @staticmethod
-    def for_pool(pages: int) -> Scoring:
-        """A small pool must follow the rows closely. A large one would only trade equals."""
-        return Scoring(0.8, 0.5, 0.7) if pages < 1024 else Scoring(0.9, NEAR_MISS, 0.5)
 
 
 class Reach(NamedTuple):

@@ -9,10 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from shoal.kernels import cold as layout
-from shoal.kernels.cold import ColdKV, Moves, Scoring
+from shoal.kernels.cold import ColdKV, Moves
 from shoal.kernels.launch import launch
 from shoal.kernels.selection import highest, warps_for
 
+DECAY, NEWCOMER = tl.constexpr(layout.DECAY), tl.constexpr(layout.NEWCOMER)
 AGEING = tl.constexpr(layout.AGEING)
 _COPIERS = 4  # for each head: enough to fill the bus
 
@@ -21,15 +22,14 @@ _COPIERS = 4  # for each head: enough to fill the bus
 def _admit_kernel(
     places: tl.tensor, interest: tl.tensor, scores: tl.tensor, traffic: tl.tensor,
     wanted: tl.tensor, freed: tl.tensor, counts: tl.tensor, frames: tl.tensor,
-    pool_places: tl.tensor, AHEAD: tl.constexpr, DECAY: tl.constexpr, LEAST_MARK: tl.constexpr,
-    NEWCOMER: tl.constexpr, BLOCK: tl.constexpr,
+    pool_places: tl.tensor, AHEAD: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     head, frame = tl.program_id(0), tl.arange(0, BLOCK)
     at, real = head * frames + frame, frame < frames
     place, mark = tl.load(places + at, real, -1), tl.load(interest + at, real, 0.0)
     score, resident, read = tl.load(scores + at, real, 0.0), place >= 0, mark >= 1
     if AHEAD:
-        score = score * DECAY + tl.where(mark >= LEAST_MARK, mark, 0.0)
+        score = score * DECAY + mark
         claim = tl.where(resident, score, score * NEWCOMER)
     else:
         score = tl.where(read, 1.0, score * AGEING)
@@ -73,8 +73,7 @@ def admit(cold: ColdKV, scores: Tensor, ahead: bool, traffic: Tensor, moves: Mov
     block = triton.next_power_of_2(frames)
     launch(
         _admit_kernel, (heads,), cold.places, cold.interest, scores, traffic, *moves, frames,
-        cold.pool.shape[1], ahead, *Scoring.for_pool(cold.pool.shape[1]), BLOCK=block,
-        num_warps=warps_for(block),
+        cold.pool.shape[1], AHEAD=ahead, BLOCK=block, num_warps=warps_for(block),
     )  # fmt: skip
 
 

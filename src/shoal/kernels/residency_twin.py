@@ -3,15 +3,13 @@
 import torch
 from torch import Tensor
 
-from shoal.kernels.cold import AGEING, ColdKV, Moves, Scoring
+from shoal.kernels.cold import AGEING, DECAY, NEWCOMER, ColdKV, Moves
 
 
 def admit(cold: ColdKV, scores: Tensor, ahead: bool, traffic: Tensor, moves: Moves) -> None:
     resident, read = cold.places >= 0, cold.interest >= 1
     if ahead:
-        decay, least_mark, newcomer = Scoring.for_pool(cold.pool.shape[1])
-        marks = cold.interest * (cold.interest >= least_mark)
-        claims = scores.mul_(decay).add_(marks) * torch.where(resident, 1.0, newcomer)
+        claims = scores.mul_(DECAY).add_(cold.interest) * torch.where(resident, 1.0, NEWCOMER)
     else:
         claims = scores.mul_(AGEING).masked_fill_(read, 1.0)
     keys = claims.view(torch.int32) >> 12 << 1 | resident
