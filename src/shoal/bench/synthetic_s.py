@@ -1,7 +1,7 @@
 """Writes a synthetic Laguna S 2.1 INT4 and its BF16 drafter as safetensors folders.
 
 The names, shapes and types are those of the all-INT4 release, and the gains those of the synthetic
-XS. Each layer is a shard, so an interrupted run loses one layer and memory use stays small.
+XS. Each layer is a shard, so an interrupted run keeps the layers that it has finished.
 """
 
 import json
@@ -19,7 +19,7 @@ import numpy as np
 
 from shoal.bench import synthetic_metadata as metadata
 from shoal.bench import synthetic_tensors as xs
-from shoal.bench.synthetic import CHUNK_WEIGHTS, MAX_THREADS
+from shoal.bench.synthetic import MAX_THREADS
 from shoal.bench.synthetic_blocks import (
     Bytes,
     bfloat_bytes,
@@ -41,6 +41,7 @@ from shoal.errors import ShoalError
 from shoal.progress import Progress, silent
 
 GROUP = 32
+PIECE_VALUES = 1 << 19  # small enough for malloc to reuse its memory; it decides the bytes
 DRAFT_TAPS = (1, 10, 19, 29, 38, 47)
 GAINS = {"attn_output": xs.ATTN_OUT_GAIN, "ffn_down": xs.FFN_OUT_GAIN, "output": xs.LOGIT_GAIN}
 
@@ -217,10 +218,16 @@ def write_shards(folder: Path, shards: dict[Path, list[Entry]], progress: Progre
             f"The synthetic Laguna S needs {needed / 1e9:.1f} GB, but {folder} has "
             f"{free / 1e9:.1f} GB free. Make room, or choose another folder."
         )
-    for path in missing:
-        progress("Writing the synthetic Laguna S", done, needed)
-        write_shard(path, shards[path])
-        done += sizes[path]
+    # A file to each thread, since the kernel lets only one at a time write to a file.
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS))
+    try:
+        writing = {path: pool.submit(write_shard, path, shards[path]) for path in missing}
+        for path, written in writing.items():
+            progress("Writing the synthetic Laguna S", done, needed)
+            written.result()
+            done += sizes[path]
+    finally:
+        pool.shutdown(cancel_futures=True)  # or an interrupt would wait for every shard
 
 
 def shard_header(entries: Sequence[Entry]) -> bytes:
@@ -237,28 +244,19 @@ def shard_header(entries: Sequence[Entry]) -> bytes:
 
 
 def write_shard(path: Path, entries: Sequence[Entry]) -> None:
-    """Fill the data in parallel, and give the file its name once whole."""
-    partial, chunks = path.with_suffix(".partial"), []
-    offset = partial.write_bytes(shard_header(entries))
-    for entry in entries:
-        firsts = range(0, math.prod(entry.shape), CHUNK_WEIGHTS)
-        chunks += [(entry, first, offset + first * entry.item_bytes) for first in firsts]
-        offset += entry.nbytes
-
-    def fill(chunk: tuple[Entry, int, int]) -> None:
-        entry, first, at = chunk
-        with partial.open("r+b") as file:
-            file.seek(at)
-            file.write(values(entry, first).data)
-
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as pool:
-        list(pool.map(fill, chunks))
+    """The file gets its name once it is whole."""
+    partial = path.with_suffix(".partial")
+    with partial.open("wb") as file:
+        file.write(shard_header(entries))
+        for entry in entries:
+            for first in range(0, math.prod(entry.shape), PIECE_VALUES):
+                file.write(values(entry, first).data)
     partial.replace(path)
 
 
 def values(entry: Entry, first: int) -> Bytes:
     bits = np.random.SFC64([zlib.crc32(entry.name.encode()), first])
-    count = min(CHUNK_WEIGHTS, math.prod(entry.shape) - first)
+    count = min(PIECE_VALUES, math.prod(entry.shape) - first)
     if entry.dtype == "I32":
         return random_bytes(bits, count, 4)
     if entry.name.endswith("_scale"):  # of either sign, since the integers' mean is -0.5
