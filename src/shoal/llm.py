@@ -7,7 +7,7 @@ from dataclasses import replace
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self, overload
 
-from shoal.checkpoint import check_pairing, open_model
+from shoal.checkpoint import check_pairing
 from shoal.driver import Driver, Stream
 from shoal.engine.params import SamplingParams
 from shoal.engine.request import Request
@@ -46,12 +46,13 @@ class LLM:
 
         from shoal.engine.device import choose_device  # PyTorch takes seconds to import
         from shoal.engine.startup import start_engine
+        from shoal.ranks.fitting import open_if_it_fits
         from shoal.ranks.leader import start_ranks
 
         # First, so that an unusable GPU is named before a download and not after it.
         settled = replace(self.settings, device=choose_device(self.settings.device).type)
         check_pairing(model, settled.draft)
-        self.checkpoint = open_model(model, progress)
+        self.checkpoint = open_if_it_fits(settled, progress)
         self.tokenizer = Tokenizer(self.checkpoint.text)
         self.template = ChatTemplate(self.tokenizer, self.checkpoint.spec.architecture)
         start = start_ranks if settled.gpus > 1 else start_engine

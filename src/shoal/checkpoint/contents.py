@@ -63,3 +63,10 @@ class DraftCheckpoint:
     name: str
     spec: DraftSpec
     tensors: Mapping[str, StoredTensor]
+
+
+def absent_bytes(checkpoint: Checkpoint | DraftCheckpoint) -> int:
+    """Of the weights that are still on the hub."""
+    extents = [extent for t in checkpoint.tensors.values() for extent in t.extents + t.scales]
+    absent = {path for path in {extent.path for extent in extents} if not path.exists()}
+    return sum(extent.nbytes for extent in extents if extent.path in absent)

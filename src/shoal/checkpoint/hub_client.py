@@ -20,6 +20,10 @@ DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOT
 HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([^@]+))?(?:@(\w[\w./-]*))?", re.ASCII)
 
 
+class NoRangesError(ShoalError):
+    """A mirror sends only whole files."""
+
+
 @dataclass(frozen=True)
 class HubName:
     """`owner/repo[:file][@revision]`."""
@@ -95,7 +99,7 @@ def read_range(name: HubName, file: str, offset: int, nbytes: int) -> bytes:
             response.read() if whole or response.status_code == HTTPStatus.PARTIAL_CONTENT else b""
         )
     if len(data) != nbytes:
-        raise ShoalError(
+        raise NoRangesError(
             f"The server of {name.repo} does not send parts of a file, so its headers cannot be "
             f"read alone. Run `hf download {name.repo}` first."
         )

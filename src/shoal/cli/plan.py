@@ -75,17 +75,15 @@ def _report(
 ) -> Report:  # fmt: skip
     import torch
 
+    from shoal.checkpoint.contents import absent_bytes
     from shoal.engine.device import free_bytes, pinnable_bytes
-    from shoal.engine.plan import plan_memory, with_host_cache
-    from shoal.ranks.shares import share
+    from shoal.ranks.fitting import plan_rank
 
-    ranks, absent = settings.gpus, sum(_absent_bytes(each) for each in (model, drafter) if each)
-    model, drafter = share(model, drafter, 0, ranks)
+    ranks, absent = settings.gpus, sum(absent_bytes(each) for each in (model, drafter) if each)
     gpu, free = card is not None, (ram or free_bytes(torch.device("cpu"))) // ranks
     pinnable = pinnable_bytes() if gpu and ram is None else None
     pinnable = pinnable and pinnable // ranks
-    planned = plan_memory(model, drafter, settings, gpu=gpu, budget=card or free, card=card)
-    planned = with_host_cache(planned, settings, free if gpu else free - planned.nbytes, pinnable)
+    planned = plan_rank(model, drafter, settings, card, free, pinnable)
     return {
         "fits": True,
         "model": model.name,
@@ -120,12 +118,6 @@ def _choices(planned: MemoryPlan, drafter: DraftCheckpoint | None, gpu: bool) ->
         "drafter_shrunk_to": planned.shrink_drafter_to and planned.shrink_drafter_to.name,
         "approximations": planned.approximations,
     }
-
-
-def _absent_bytes(checkpoint: Checkpoint | DraftCheckpoint) -> int:
-    extents = [extent for t in checkpoint.tensors.values() for extent in t.extents + t.scales]
-    absent = {path for path in {extent.path for extent in extents} if not path.exists()}
-    return sum(extent.nbytes for extent in extents if extent.path in absent)
 
 
 def _text(report: Report) -> str:

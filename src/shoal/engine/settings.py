@@ -45,7 +45,7 @@ class Settings:
     """Values are held as the user wrote them; the properties give them as numbers."""
 
     model: str | PathLike[str] = _setting(  # noqa: RUF009
-        DEFAULT_MODEL, "An alias (laguna-xs), a hub name, a folder or a GGUF file."
+        DEFAULT_MODEL, "An alias (laguna-xs, laguna-s), a hub name, a folder or a GGUF file."
     )
     draft: str | PathLike[str] = _setting(  # noqa: RUF009
         "auto", "auto (the model's own drafter and lookup), none, lookup, or a drafter's name."

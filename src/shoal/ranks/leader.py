@@ -19,7 +19,7 @@ from shoal.progress import Progress, silent
 from shoal.ranks import calls, shares, torchrun
 from shoal.ranks.children import Children
 from shoal.ranks.line import Line
-from shoal.ranks.member import Lone, Member, check_cards
+from shoal.ranks.member import Lone, Member
 from shoal.ranks.watch import Watch
 
 
@@ -60,11 +60,8 @@ def start_ranks(checkpoint: Checkpoint, settings: Settings, progress: Progress =
 
 
 def _assemble(settings: Settings, ending: ExitStack) -> tuple[Watch, Member]:
-    given = torchrun.given_place(settings.gpus)
-    place = given or torchrun.Place(0, settings.gpus, 0, settings.gpus)
-    if settings.device == "cuda":
-        check_cards(place, settings)
-    children = None if given else Children(place.ranks)
+    place = torchrun.first_place(settings.gpus)
+    children = None if torchrun.given_place(settings.gpus) else Children(place.ranks)
     store = children.store if children else torchrun.open_store()
     connections = children.connections if children else torchrun.accept_others(place, store)
     lines = {rank: Line(connection) for rank, connection in connections.items()}

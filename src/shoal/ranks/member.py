@@ -112,6 +112,8 @@ class Lone(Team):
 
 
 def check_cards(place: Place, settings: Settings) -> None:
+    if settings.device != "cuda" or place.on_host == 1:
+        return
     cards = torch.cuda.device_count()
     if cards < place.on_host and not (settings.exchange == "gloo" and settings.vram):
         raise ShoalError(

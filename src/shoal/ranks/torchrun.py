@@ -38,6 +38,11 @@ def given_place(gpus: int) -> Place | None:
     return place
 
 
+def first_place(gpus: int) -> Place:
+    """Rank 0's, whether torchrun has started the others or it will."""
+    return given_place(gpus) or Place(0, gpus, 0, gpus)
+
+
 def follow_unless_first(gpus: int) -> None:
     """Under torchrun all ranks run the same program. All but rank 0 stay in here, then exit."""
     if (place := given_place(gpus)) and place.rank:
