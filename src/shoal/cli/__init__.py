@@ -11,6 +11,7 @@ import typer
 
 from shoal import __version__
 from shoal.cli.bench import bench
+from shoal.cli.doctor import doctor
 from shoal.cli.launch import launch
 from shoal.cli.plan import plan
 from shoal.cli.run import run
@@ -29,6 +30,7 @@ app.command()(run)
 app.command()(serve)
 app.command()(launch)
 app.command()(plan)
+app.command()(doctor)
 app.command()(train_draft)
 app.add_typer(bench, name="bench")
 

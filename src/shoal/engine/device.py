@@ -21,18 +21,18 @@ _OR_CPU = "or run with --device cpu."
 def choose_device(asked: str) -> torch.device:
     if asked == "cpu":
         return torch.device("cpu")
-    if problem := _why_no_gpu():
+    if problem := why_no_gpu():
         if asked == "cuda":
             raise ShoalError(problem)
         if shutil.which("nvidia-smi"):
             logging.getLogger("shoal").warning("Running on the CPU. %s", problem)
         return torch.device("cpu")
-    _require_toolchain()
+    require_toolchain()
     return torch.device("cuda", torch.cuda.current_device())
 
 
 def total_gpu_bytes() -> int | None:
-    return None if _why_no_gpu() else int(torch.cuda.get_device_properties(None).total_memory)
+    return None if why_no_gpu() else int(torch.cuda.get_device_properties(None).total_memory)
 
 
 def free_bytes(device: torch.device) -> int:
@@ -79,7 +79,7 @@ def _container_limit() -> int:
         return 2**63
 
 
-def _why_no_gpu() -> str | None:
+def why_no_gpu() -> str | None:
     if torch.version.cuda is None:
         return (
             f"PyTorch {torch.__version__} was built without CUDA. Install a CUDA build, {_OR_CPU}"
@@ -109,7 +109,7 @@ def _why_no_gpu() -> str | None:
     return None
 
 
-def _require_toolchain() -> None:
+def require_toolchain() -> None:
     """Triton builds a small C module to launch each kernel."""
     if find_spec("triton") is None:
         raise ShoalError(f"The GPU path needs Triton. Use Linux or WSL2 and install it, {_OR_CPU}")

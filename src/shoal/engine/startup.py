@@ -12,6 +12,7 @@ import torch
 
 from shoal.checkpoint import open_drafter
 from shoal.checkpoint.contents import Checkpoint, DraftCheckpoint
+from shoal.doctor.first_start import check_new_card
 from shoal.engine import warmup
 from shoal.engine.device import (
     cap_tensors,
@@ -78,6 +79,7 @@ def start_engine(
         )
         if gpu:
             warmup.warm_up(runner, progress)
+            check_new_card(runner, checkpoint, progress)
         _calibrate(runner, checkpoint)
     except (RuntimeError, MemoryError) as error:
         if not ran_out_of_memory(error):

@@ -1,0 +1,1 @@
+"""Checks that this machine, its kernels and a model work, and a report of them."""

@@ -1,0 +1,91 @@
+"""Runs the toy models through prefill and rounds, with each kernel held against its twin."""
+
+from __future__ import annotations
+
+import random
+
+import torch
+
+from shoal.doctor.comparison import Comparison
+from shoal.doctor.passes import Passes
+from shoal.doctor.toys import BLANK, TOYS, Size, Toy, runner_for
+from shoal.engine.params import SamplingParams
+from shoal.engine.rounds import Span
+from shoal.engine.settings import Attend
+from shoal.kernels.batch import PAGE_TOKENS
+from shoal.kernels.twins import Twins
+from shoal.kv.capacity import Capacity, Policy
+from shoal.progress import Progress
+
+# Slot 0 holds a prompt long enough to select pages, and slot 1 one that reads all of its own.
+LONG, SHORT = 12 * PAGE_TOKENS + 9, 4 * PAGE_TOKENS - 2
+_PAGES, _SHORT_PAGES, _CHUNK_TOKENS, _RESIDENT_PAGES = 14, 6, 256, 3
+_DENSE, _BUDGET = 6 * PAGE_TOKENS, 5 * PAGE_TOKENS  # the first page, two hot ones, and two picks
+# The other cold pages are blank, so the picks are clear. Among random pages, rounding would choose.
+_PAGES_WITH_TEXT = (0, 3, 9, 11, 12)
+_FAVOURED = 7  # slot 1 always samples it, so that its drafts can be right
+_SAMPLED = SamplingParams(
+    temperature=1.2, top_k=40, top_p=0.9, min_p=0.01, repetition_penalty=1.3,
+    presence_penalty=0.5, frequency_penalty=0.5, seed=1,
+)  # fmt: skip
+
+
+class Drive:
+    """One toy, loaded, with a prompt for each of two slots."""
+
+    def __init__(
+        self, toy: Toy, size: Size, ops: Twins, device: torch.device, comparison: Comparison
+    ) -> None:
+        attend = Attend(_DENSE, _BUDGET, recent=not toy.selects)
+        policy = Policy(toy.kv_bits, attend, resident_pages=_RESIDENT_PAGES if toy.paging else None)
+        frames, chance = _PAGES + _SHORT_PAGES, random.Random(0)
+        capacity = Capacity(2, _PAGES * PAGE_TOKENS, frames, _CHUNK_TOKENS, 0, policy)
+        runner = runner_for(toy, size, capacity, ops, device)
+        self.passes = Passes(runner, comparison, f"with {toy.name}")
+        self.text = chance.choices(range(_FAVOURED + 1, size.vocab), k=capacity.context)
+        self.sparse_text = [
+            token if not toy.selects or position // PAGE_TOKENS in _PAGES_WITH_TEXT else BLANK
+            for position, token in enumerate(self.text)
+        ]
+        shuffled = chance.sample(range(frames), frames)
+        runner.cache.assign(0, shuffled[:_PAGES])
+        runner.cache.assign(1, shuffled[_PAGES:])
+        balance = runner.cache.full.cold.all.balance
+        balance.copy_(torch.linspace(0.5, 2, balance.numel()).view_as(balance))
+        biased = SamplingParams(temperature=0, logit_bias={_FAVOURED: 100})
+        runner.sampler.assign(0, _SAMPLED.resolved({}), self.text[:LONG], masked=True)
+        runner.sampler.assign(1, biased.resolved({}), self.text[:SHORT], masked=False)
+        runner.sampler.state.masks.fill_(0x5A5A5A5A)
+
+    def spans(self, long_rows: int, short_rows: int) -> list[Span]:
+        """The second crosses into a new page, and all but the last of its drafts are right."""
+        drafts = [*[_FAVOURED] * (short_rows - 1), _FAVOURED + 1]
+        return [Span(0, LONG, self.text[:long_rows]), Span(1, SHORT, drafts)]
+
+    def run(self) -> None:
+        """Matmuls and attention have a form for each of these numbers of rows."""
+        passes = self.passes
+        passes.prefill(0, self.sparse_text, 0, LONG - 4)
+        passes.prefill(0, self.sparse_text, LONG - 4, LONG)  # resumes within a chunk
+        passes.prefill(1, self.text, 0, SHORT)
+        passes.round(self.spans(1, 1)[:1], rows=1, drafts=7)
+        passes.round(self.spans(3, 4), rows=8)
+        passes.round(self.spans(9, 5), rows=16)
+
+
+def compare_kernels(device: torch.device, progress: Progress) -> Comparison:
+    from shoal.kernels.launch import compile_ahead, noting
+    from shoal.kernels.tuned import Tuned
+
+    ops, comparison = Tuned(), Comparison()
+    drives = [Drive(toy, Size(), ops, device, comparison) for toy in TOYS]
+    with noting() as launches:
+        for drive in drives:
+            drive.run()
+    compile_ahead(launches, progress)
+    with comparison.watching(ops):
+        for done, drive in enumerate(drives):
+            progress("Checking kernels", done, len(drives))
+            drive.run()
+    progress("Checking kernels", len(drives), len(drives))
+    return comparison

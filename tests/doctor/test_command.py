@@ -1,0 +1,104 @@
+"""`shoal doctor` on machines that lack something, and on models that are broken."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from huggingface_hub import try_to_load_from_cache
+
+from shoal import LLM
+from shoal.cli import main
+from shoal.doctor import machine, report
+from shoal.doctor import model as model_checks
+from shoal.engine import device
+from shoal.engine.settings import DEFAULT_MODEL
+from shoal.kernels.twins import Twins
+from tests.builders.folders import write_drafter, write_laguna
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_laguna(tmp_path_factory.mktemp("model"), layers=2)
+
+
+@pytest.fixture
+def doctor(capsys, monkeypatch):
+    """On a machine with no card."""
+    monkeypatch.setattr(device, "why_no_gpu", lambda: "No NVIDIA GPU was found.")
+    monkeypatch.setattr(machine, "driver_version", lambda: None)
+    monkeypatch.setattr(shutil, "which", lambda name: None)
+    monkeypatch.setitem(model_checks._REPLY_TOKENS, "cpu", 24)
+
+    def run(*args, code):
+        with pytest.raises(SystemExit) as stopped:
+            main(["doctor", *map(str, args)])
+        out = capsys.readouterr().out
+        assert stopped.value.code == code, out
+        return {c["name"]: c for c in json.loads(out)["checks"]} if "--json" in args else out
+
+    return run
+
+
+def statuses(checks, *names):
+    return [checks[name]["status"] for name in names]
+
+
+def test_a_bare_machine_passes_and_no_model_is_opened(doctor, monkeypatch):
+    monkeypatch.setattr(LLM, "__init__", lambda *_, **__: pytest.fail("a model was opened"))
+    checks = doctor("--json", code=0)
+    assert statuses(checks, "GPU", "toolchain", "kernels", "model") == ["skipped"] * 4
+    assert checks["RAM"]["free_bytes"] > 0
+    assert doctor(code=0).endswith("No check failed.\n")
+
+
+def test_a_card_that_cannot_be_used_fails_unless_the_cpu_is_asked_for(doctor, monkeypatch):
+    monkeypatch.setattr(machine, "driver_version", lambda: "470.1")
+    out = doctor(code=1)
+    assert "NVIDIA 470.1" in out and "No NVIDIA GPU was found" in out
+    assert out.endswith("Failed: GPU, toolchain.\n")
+    doctor("--device", "cpu", code=0)
+
+
+def test_the_report_holds_no_name_home_or_token(doctor, monkeypatch):
+    for name, value in {"HOME": "/srv/ada", "LOGNAME": "ada", "HF_TOKEN": "s3cret-value"}.items():
+        monkeypatch.setenv(name, value)
+    for form in ([], ["--json"]):
+        out = str(doctor("-m", "/srv/ada/ada_models/s3cret-value/x.gguf", *form, code=1))
+        assert '"~/<user>_models/<secret>/x.gguf" does not exist' in out
+        assert "ada" not in out and "s3cret" not in out
+    text = f"/mnt/c/Users/Bob/m https://bob:pw@hub.test/f?sig=1 hf_{'a' * 34} Canada"
+    expected = "/mnt/c/Users/<user>/m https://<secret>@hub.test/f?<secret> <secret> Canada"
+    assert report.redacted(text) == expected
+
+
+def test_a_crash_is_one_line_of_the_report(doctor, monkeypatch):
+    monkeypatch.setattr(device, "free_bytes", lambda _: 1 / 0)
+    checks = doctor("--json", code=1)
+    assert checks["machine"]["found"].startswith("ZeroDivisionError") and "GPU" in checks
+
+
+def test_random_weights_fail_perplexity_and_acceptance_but_keep_the_answer(doctor, model, tmp_path):
+    drafter = write_drafter(tmp_path, model, layers=1)
+    checks = doctor("-m", model, "--draft", drafter, "--context", "2k", "--json", code=1)
+    assert statuses(checks, "perplexity", "acceptance", "same answer") == ["failed", "failed", "ok"]
+
+
+def test_a_kernel_whose_result_depends_on_the_batch_breaks_the_promise(doctor, model, monkeypatch):
+    def embed(table, tokens, right=Twins.embed):
+        return right(table, tokens) * (1.5 if 1 < len(tokens) <= 32 else 1)
+
+    monkeypatch.setattr(Twins, "embed", staticmethod(embed))
+    checks = doctor("-m", model, "--context", "2k", "--json", code=1)
+    assert statuses(checks, "acceptance", "same answer") == ["skipped", "failed"]
+
+
+def test_learned_weights_pass_until_their_rope_is_misread():
+    weights = try_to_load_from_cache(DEFAULT_MODEL, "model.safetensors")
+    if not isinstance(weights, str):
+        pytest.skip(f"{DEFAULT_MODEL} is not in the hub cache; `make run` fetches it")
+    with LLM(Path(weights).parent, device="cpu", context=1024, draft="none") as smollm:
+        assert next(model_checks.check_model(smollm)).status == "ok"
+        for frequencies in smollm.engine.runner.target.stack._frequencies.values():
+            frequencies.copy_(frequencies.flip(0))
+        assert next(model_checks.check_model(smollm)).status == "failed"

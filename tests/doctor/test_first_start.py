@@ -1,0 +1,97 @@
+"""The short check runs once for a card, and only a wrong kernel stops start-up."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from shoal.checkpoint import open_model
+from shoal.doctor import first_start
+from shoal.errors import ShoalError
+from shoal.kernels.twins import Twins
+from shoal.progress import silent
+from tests.builders.folders import write_laguna
+from tests.engine.support import generate, random_tokens, started
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_laguna(tmp_path_factory.mktemp("model"), layers=3)
+
+
+@pytest.fixture(scope="module")
+def engine(model):
+    with started(model, "cpu", context=1024, kv_bits=4) as engine:
+        yield engine
+
+
+@pytest.fixture
+def record(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "RTX 3090")
+    return tmp_path / "shoal" / "kernel-checks.json"
+
+
+@pytest.fixture
+def checks(engine, model, record):
+    """Starts on the card, and says whether it was checked."""
+
+    def start(**spec):
+        checkpoint, stages = open_model(model), []
+        checkpoint = replace(checkpoint, spec=replace(checkpoint.spec, **spec))
+        first_start.check_new_card(engine.runner, checkpoint, lambda *told: stages.append(told))
+        return bool(stages)
+
+    return start
+
+
+def test_it_covers_the_layers_kernels_and_leaves_the_answer_alone(model, device, record):
+    with started(model, device, context=1024, kv_bits=4) as engine:
+        before = generate(engine, random_tokens(70), max_tokens=4, logprobs=1)
+        comparison = first_start.compare_first_layers(engine.runner)
+        assert comparison.wrong == {}
+        assert {"matmul", "route", "seal", "attend_paged", "sample"} <= comparison.worst.keys()
+        assert generate(engine, random_tokens(70), max_tokens=4, logprobs=1) == before
+
+
+def test_a_card_is_checked_once_and_again_under_another_driver(checks, record, monkeypatch):
+    assert [checks(), checks()] == [True, False]
+    monkeypatch.setattr(first_start, "driver_version", lambda: "999.1")
+    assert [checks(), checks()] == [True, False]
+    assert [entry["card"] for entry in json.loads(record.read_text())["passed"]] == ["RTX 3090"] * 2
+
+
+def test_a_wrong_kernel_stops_start_up_and_is_not_remembered(checks, engine, record, monkeypatch):
+    monkeypatch.setitem(vars(engine.runner.ops), "embed", lambda *args: -Twins.embed(*args))
+    with pytest.raises(
+        ShoalError, match=r"embed gives wrong results on the RTX 3090.*shoal doctor"
+    ):
+        checks()
+    assert not record.exists()
+
+
+def test_a_check_that_cannot_run_is_a_warning(engine, model, record, monkeypatch, caplog):
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError("out of memory")
+
+    monkeypatch.setitem(vars(engine.runner.ops), "rope", out_of_memory)
+    first_start.check_new_card(engine.runner, open_model(model), silent)
+    assert "could not be checked" in caplog.text and not record.exists()
+
+
+def test_a_cache_that_cannot_be_written_only_means_checking_again(checks, record):
+    record.parent.write_text("a file in the folder's place")
+    assert [checks(), checks()] == [True, True]
+
+
+@pytest.mark.parametrize(("text", "kept"), [("{", False), ("[]", False), ('{"format": 2}', True)])
+def test_a_damaged_record_is_replaced_and_a_later_format_kept(checks, record, text, kept):
+    record.parent.mkdir()
+    record.write_text(text)
+    assert checks()
+    assert (record.read_text() == text) == kept
+
+
+def test_one_of_several_ranks_is_not_checked(checks):
+    assert not checks(ranks=2)
