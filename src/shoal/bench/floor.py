@@ -17,6 +17,10 @@ from shoal.kernels.batch import Routing
 _COPY_BYTES = 256 * 2**20  # several times any GPU's cache
 
 
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
 def copy_bandwidth(device: str) -> float:
     """Bytes read plus bytes written a second, in the best of a few large copies."""
     source = torch.randint(0, 255, (_COPY_BYTES,), dtype=torch.uint8, device=device)
@@ -44,10 +48,20 @@ def weight_bytes(checkpoint: Checkpoint, experts: float, drafter_bytes: int) -> 
 
 
 @contextmanager
+def without_graphs(runner: Runner) -> Iterator[None]:
+    """Launch each kernel of a round from Python."""
+    executor, runner.executor = runner.executor, Direct(runner.round_without_graph, runner.device)
+    try:
+        yield
+    finally:
+        runner.executor = executor
+
+
+@contextmanager
 def counting_experts(runner: Runner) -> Iterator[list[tuple[int, int]]]:
     """Run rounds without graphs, noting the live rows and distinct routed experts of each layer."""
     counts: list[tuple[int, int]] = []
-    executor, route = runner.executor, runner.ops.route
+    route = runner.ops.route
 
     def counting(*args: Any) -> Routing:
         routing = route(*args)
@@ -55,12 +69,9 @@ def counting_experts(runner: Runner) -> Iterator[list[tuple[int, int]]]:
         counts.append((len(ids), len(set(ids.flatten().tolist()))))
         return routing
 
-    runner.executor, vars(runner.ops)["route"] = (
-        Direct(runner.round_without_graph, runner.device),
-        counting,
-    )
+    vars(runner.ops)["route"] = counting
     try:
-        yield counts
+        with without_graphs(runner):
+            yield counts
     finally:
-        runner.executor = executor
         del vars(runner.ops)["route"]

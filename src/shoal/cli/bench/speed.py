@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 import time
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.table import Column, Table
 
+from shoal.cli.bench.reports import show_table
 from shoal.cli.bench.synthetic import (
     SyntheticDrafter,
     SyntheticFolder,
@@ -19,6 +21,7 @@ from shoal.cli.bench.synthetic import (
 )
 from shoal.cli.loading import loaded
 from shoal.cli.options import with_settings
+from shoal.cli.progress import ProgressDisplay
 from shoal.cli.terminal import note
 from shoal.engine.params import SamplingParams
 from shoal.engine.settings import Settings
@@ -35,20 +38,35 @@ def speed(
     synthetic_model: SyntheticModel = "xs",
     synthetic_drafter: SyntheticDrafter = "q4_0",
     repeats: Annotated[int, typer.Option(min=1, max=100, help="Requests for each figure.")] = 3,
+    peer: Annotated[
+        Path | None, typer.Option(help="llama.cpp's llama-bench, to time on the same GGUF file.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Time steps, rounds and prefill beside their floor, and check that drafts change nothing."""
     if invocation.invoked_subcommand:
         return
+    if peer and (settings.gpus > 1 or synthetic_model == "s"):
+        raise ShoalError("--peer needs a GGUF model on one device. Leave it out here.")
     began = time.perf_counter()
+    from shoal.bench.peer import Peer, compared
+    from shoal.checkpoint import open_model
     from shoal.engine.device import choose_device
 
     settings = replace(settings, device=choose_device(settings.device).type)
-    writing = time.perf_counter()
+    paused = time.perf_counter()
+    program, theirs = Peer(peer, settings.device == "cuda") if peer else None, None
     settings = with_synthetic(settings, synthetic, synthetic_drafter, synthetic_model)
-    began += time.perf_counter() - writing
+    if program:  # first, while the GPU is empty
+        with ProgressDisplay() as progress:
+            checkpoint = open_model(settings.model, progress)
+        note("Timing llama.cpp")
+        theirs = program.measure(checkpoint)
+    began += time.perf_counter() - paused
     report = _measure(settings, repeats, began)
     report["synthetic"] = bool(synthetic)
+    if theirs:
+        report["peer"] = compared(theirs, report["figures"])
     if as_json:
         print(json.dumps(report, indent=2))
     else:
@@ -58,7 +76,7 @@ def speed(
 
 
 def _measure(settings: Settings, repeats: int, began: float) -> dict[str, Any]:
-    from shoal.bench.floor import copy_bandwidth
+    from shoal.bench.floor import copy_bandwidth, device_name
     from shoal.bench.timing import Timer
     from shoal.ranks.shares import share
 
@@ -76,7 +94,9 @@ def _measure(settings: Settings, repeats: int, began: float) -> dict[str, Any]:
             note(f"Timed: {figure.name}")
             figures.append(asdict(figure))
         return {
+            "bench": "speed",
             "engine": llm.engine.summary,
+            "device": device_name(llm.engine.runner.device),
             "start_to_first_token_s": start_s,
             "copy_gb_s": bandwidth / 1e9,
             "figures": figures,
@@ -97,3 +117,17 @@ def _show(report: dict[str, Any]) -> None:
         print(f"With and without drafts, {name}: {'identical' if same else 'DIFFERENT'}.")
     if report["synthetic"]:
         print("The weights are random: times are true, and say nothing of acceptance.")
+    if "peer" in report:
+        _show_peer(report["peer"], {figure["name"]: figure["ms"] for figure in report["figures"]})
+
+
+def _show_peer(peer: dict[str, Any], ours: dict[str, float]) -> None:
+    print(f"\n{peer['name']} {peer['version']}, in this run: llama-bench {peer['flags']}")
+    show_table(
+        ["", "shoal, ms", f"{peer['name']}, ms", "shoal's speed-up"],
+        (
+            [name, f"{ours[name]:.2f}", f"{peer['ms'][name]:.2f}", f"{ratio:.2f}x"]
+            for name, ratio in peer["ratios"].items()
+        ),
+    )
+    print(*peer["caveats"], sep="\n")
