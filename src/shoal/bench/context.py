@@ -33,7 +33,7 @@ def measure_length(
         raise ShoalError(_NO_ROOM)
     forget_prefixes(engine)  # or the prefill would pay for moving them out of its way
     prompt = random_prompt(engine, length, seed=length)
-    prefill_s = _prefill(engine, prompt, progress)
+    prefill_s = read_prompt(engine, prompt, progress)
     plain, figures = _decode(engine, prompt, reply_tokens, NoDrafts())
     rounds, gpu = [figures], engine.runner.device.type == "cuda"
     same = True
@@ -45,7 +45,7 @@ def measure_length(
     return {"length": length, "prefill_s": prefill_s, "rounds": rounds, "same_with_drafts": same}
 
 
-def _prefill(engine: Engine, prompt: list[int], progress: Progress) -> float:
+def read_prompt(engine: Engine, prompt: list[int], progress: Progress) -> float:
     """Seconds to the first token. The drafter's context is kept, for the later rounds to find."""
     request = Request(prompt, replace(SAMPLED, max_tokens=1), proposer=Replay([], 0, engine.vocab))
     timed_run(

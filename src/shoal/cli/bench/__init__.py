@@ -7,6 +7,7 @@ from shoal.cli.bench.agent import agent
 from shoal.cli.bench.chart import chart
 from shoal.cli.bench.context import context
 from shoal.cli.bench.load import load
+from shoal.cli.bench.profile import profile
 from shoal.cli.bench.recall import recall
 from shoal.cli.bench.speed import speed
 
@@ -14,6 +15,7 @@ bench = typer.Typer()
 bench.callback(invoke_without_command=True)(speed)
 bench.command()(accept)
 bench.command()(context)
+bench.command()(profile)
 bench.command()(agent)
 bench.command()(load)
 bench.command()(recall)

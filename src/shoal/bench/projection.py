@@ -1,0 +1,77 @@
+"""Projects a profile onto an RTX 3090, which has not been measured."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from shoal.checkpoint.contents import Checkpoint
+from shoal.kv.capacity import EXACT_TOKENS, Capacity
+
+_BANDWIDTH = 0.9 * 936e9
+_FLOP_S = 0.7 * 71e12
+_PCIE_5 = 50e9  # as kernels read it; the 3090's bus takes as long again
+TOKENS_A_ROUND = (2.5, 3.5, 4.5)
+
+ASSUMPTIONS = (
+    "A kernel takes its bytes over 90% of 936 GB/s, plus the time it took here beyond streaming "
+    "them. Gaps and the host cost what they did here. A 3090's fewer cores may take longer.",
+    "Pages read from RAM cross a bus of 25 GB/s in place of 50.",
+    "Prefill runs its matmuls and attention at 70% of 71 TFLOP/s.",
+    "Tokens a round are assumed, not measured.",
+)
+
+
+def project(
+    profiles: Sequence[dict[str, Any]], bandwidth: float, checkpoint: Checkpoint, capacity: Capacity
+) -> dict[str, Any]:
+    """`bandwidth` is the profiled card's, in bytes a second."""
+    rounds = []
+    for profile in profiles:
+        ms = round_ms(profile, bandwidth)
+        assumed = TOKENS_A_ROUND if profile["rows"] > 1 else (1,)
+        speeds = {f"{tokens:g}": 1e3 * tokens / ms for tokens in assumed}
+        rounds.append(
+            {"length": profile["length"], "rows": profile["rows"], "ms": ms, "tokens_s": speeds}
+        )
+    reach = capacity.policy.fast_tokens + capacity.chunk_tokens // 2
+    prefill = [
+        {
+            "length": length,
+            "exact_s": prefill_flops(checkpoint, length, length) / _FLOP_S,
+            "fast_s": prefill_flops(checkpoint, length, reach) / _FLOP_S,
+        }
+        for length in sorted({min(4096, capacity.context), capacity.context})
+    ]
+    return {"card": "RTX 3090", "rounds": rounds, "prefill": prefill, "assumptions": ASSUMPTIONS}
+
+
+def round_ms(profile: dict[str, Any], bandwidth: float) -> float:
+    seconds: float = max(profile["remainder_ms"], 0) / 1e3 + profile["missed_bytes"] / _PCIE_5
+    for kernel in profile["kernels"]:
+        beyond_streaming = max(kernel["us"] / 1e6 - kernel["bytes"] / bandwidth, 0)
+        seconds += kernel["bytes"] / _BANDWIDTH + beyond_streaming
+    return 1e3 * seconds
+
+
+def prefill_flops(checkpoint: Checkpoint, tokens: int, reach: int) -> float:
+    """Full layers see `reach` keys, but from the prompt's last tokens, which see them all."""
+    spec, flops = checkpoint.spec, 0.0
+    for name, tensor in checkpoint.tensors.items():
+        if name.startswith("blk.") and len(tensor.shape) > 1:
+            experts = spec.layers[int(name.split(".")[1])].experts
+            used = experts.chosen if experts and name.endswith("_exps") else 1
+            flops += 2 * tokens * used * math.prod(tensor.shape[-2:])
+    early = max(tokens - EXACT_TOKENS, 0)
+    in_full = _pairs(early, reach) + _pairs(tokens, tokens) - _pairs(early, early)
+    for layer in spec.layers:
+        pairs = _pairs(tokens, layer.window) if layer.window else in_full
+        flops += 4 * layer.heads * spec.head_dim * pairs
+    return flops
+
+
+def _pairs(tokens: int, window: int) -> int:
+    """Of a query and a key that it sees."""
+    window = min(window, tokens)
+    return window * (window + 1) // 2 + (tokens - window) * window
