@@ -8,17 +8,27 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
-from shoal import ShoalError
+from shoal import LLM, SamplingParams, ShoalError
+from shoal.checkpoint import open_model
+from shoal.engine.settings import Settings
+from shoal.engine.startup import start_engine
+from shoal.ranks import calls
 from shoal.ranks import watch as watching
 from shoal.ranks.line import Line
+from shoal.ranks.member import Member
+from shoal.ranks.torchrun import Place
 from shoal.ranks.watch import Watch
 from tests.builders.folders import write_llama
+from tests.conftest import needs_gpu
+from tests.engine.support import generate
 
 _LISTENING, _LOOPBACK = "0A", ("0100007F", "00000000000000000000000001000000")
 
@@ -101,3 +111,72 @@ def test_a_rank_that_answers_but_does_no_work_is_named(lines, monkeypatch):
     assert second.failure == first.failure
     first.close()
     second.close()
+
+
+@pytest.fixture
+def watch(monkeypatch):
+    """Over a group of one, whose failure does not end the tests."""
+    monkeypatch.setattr(watching, "TICK_S", 0.01)
+    monkeypatch.setattr(watching, "_GRACE_TICKS", 10**6)
+    monkeypatch.setattr(watching, "_STALLED_TICKS", 10**6)
+    watch = Watch(0, {})
+    yield watch
+    watch.close()
+
+
+def corrupts(own):
+    return own[None] + 1
+
+
+def breaks(own):
+    raise dist.DistBackendError("Error in utils.cpp:94\nLast error:\nNo space left on device.\n")
+
+
+@pytest.mark.parametrize(
+    ("gather", "cause"),
+    [(corrupts, "sum over the ranks came out wrong"), (breaks, "connect: No space left on device")],
+)
+def test_a_bad_link_is_named_before_anything_is_loaded(model, watch, gather, cause):
+    settings, stages = Settings(model, device="cpu"), []
+    member = Member(Place(0, 1, 0, 1), settings, watch, dist.HashStore())
+    member.group._gather = gather
+    with pytest.raises(ShoalError, match=rf"{cause}\. Check the firewall"):
+        start_engine(open_model(model), settings, lambda *stage: stages.append(stage), member)
+    member.leave()
+    assert not stages and not dist.is_initialized()
+
+
+def test_a_link_that_hangs_at_its_first_sum_is_aborted_with_its_own_remedy(watch, monkeypatch):
+    monkeypatch.setattr(watching, "_STALLED_TICKS", 3)
+    aborted = queue.SimpleQueue()
+    watch.on_failure = lambda: aborted.put(True)
+    with watch.working("Try another way."):
+        assert aborted.get(timeout=30)
+    assert re.fullmatch(r"A rank has hung .* stopped\. Try another way\.", watch.failure)
+
+
+def test_a_round_that_ends_after_a_failure_gives_no_tokens(model, watch):
+    with LLM(model, device="cpu", context=64) as llm:
+        executor = llm.engine.runner.executor
+        wait = executor.wait
+        executor.wait = lambda: watch.fail("Rank 1 has died.") or wait()
+        undo = calls.announce(llm.engine.runner, watch)
+        with pytest.raises(ShoalError, match="Rank 1 has died"):
+            llm.generate([5], SamplingParams(max_tokens=1))
+        undo()
+
+
+@needs_gpu
+def test_nccl_is_aborted_under_its_graphs_and_can_then_start_again(model, watch):
+    settings = Settings(model, device="cuda", context=512)
+    for each in (watch, Watch(0, {})):
+        member = Member(Place(0, 1, 0, 1), settings, each, dist.HashStore())
+        engine = start_engine(open_model(model), settings, team=member)
+        assert len(generate(engine, [5, 6], max_tokens=4).tokens) == 4
+        began = time.perf_counter()
+        watch.fail("Rank 1 has died.")
+        engine.close()
+        member.leave()
+        each.close()
+        assert member._aborted == (each is watch) and not dist.is_initialized()
+        assert time.perf_counter() - began < 4

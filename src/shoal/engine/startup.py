@@ -50,11 +50,12 @@ def start_engine(
     checkpoint: Checkpoint, settings: Settings, progress: Progress = silent, team: Team = SOLO
 ) -> Engine:
     device, folder = choose_device(settings.device), _open_folder(settings)
-    gpu, budget = device.type == "cuda", _budget(device, settings.vram_bytes)
-    name = drafter_name(checkpoint, settings)
+    gpu, name = device.type == "cuda", drafter_name(checkpoint, settings)
     drafter = open_drafter(name, checkpoint.spec, progress) if name else None
     card = settings.vram_bytes or total_bytes(device) - DESKTOP_BYTES
     checkpoint, drafter = team.share(checkpoint, drafter)
+    # First, so that a bad link shows before the load, and what NCCL takes is not counted as free.
+    budget = _budget(device, settings.vram_bytes, team.connect())
     card = team.least(min(card, total_bytes(device)))
     budget = team.least(budget if gpu else budget // team.on_host)
     plan = plan_memory(checkpoint, drafter, settings, gpu=gpu, budget=budget, card=card)
@@ -144,13 +145,15 @@ def _open_folder(settings: Settings) -> Folder | None:
     return Folder(settings.cache_path, settings.cache_disk_bytes)
 
 
-def _budget(device: torch.device, vram: int | None) -> int:
+def _budget(device: torch.device, vram: int | None, exchange_bytes: int = 0) -> int:
+    """The plan has parts for CUDA's context and the exchange, which have their memory already."""
     free = free_bytes(device)
     if device.type != "cuda":
         return free
+    free += CUDA_CONTEXT_BYTES + exchange_bytes
     if vram is None:
-        return free + CUDA_CONTEXT_BYTES - DESKTOP_BYTES
-    return min(free + CUDA_CONTEXT_BYTES, vram - torch.cuda.memory_reserved(device))
+        return free - DESKTOP_BYTES
+    return min(free, vram - torch.cuda.memory_reserved(device))
 
 
 def _tuned() -> Twins:

@@ -19,12 +19,16 @@ class Team:
         """This rank's part of each."""
         return model, drafter
 
+    def connect(self) -> int:
+        """From now on the group can exchange. Gives what the plan allows for the memory it took."""
+        return 0
+
     def least(self, nbytes: int) -> int:
         """The least that any rank has."""
         return nbytes
 
     def meet(self, plan: MemoryPlan) -> None:
-        """Wait until all have loaded. From then on the group can exchange."""
+        """Wait until all have loaded."""
 
 
 SOLO = Team()

@@ -115,7 +115,10 @@ class Weights:
 
     def _read_ahead(self) -> Iterator[tuple[_Piece, list[Tensor]]]:
         def read(piece: _Piece) -> tuple[_Piece, list[Tensor]]:
-            return piece, [_read(s, pinned=self.device.type == "cuda") for s in piece.sources]
+            gpu = self.device.type == "cuda"
+            # A new thread is on card 0, where a CUDA call could make a context at another's cost.
+            with torch.cuda.device(self.device if gpu else -1):
+                return piece, [_read(s, pinned=gpu) for s in piece.sources]
 
         pending: deque[Future[tuple[_Piece, list[Tensor]]]] = deque()
         with ThreadPoolExecutor(_READERS) as pool:

@@ -45,7 +45,10 @@ def announce(runner: Runner, watch: Watch) -> Callable[[], None]:
         message = _encode(args), {key: _encode(value) for key, value in named.items()}
         with watch.working():
             watch.send(name, *message)
-            return method(*args, **named)
+            result = method(*args, **named)
+        if name in _PASSES:
+            watch.check()  # a collective that was aborted ends as if it had succeeded
+        return result
 
     def undo() -> None:
         while owners:

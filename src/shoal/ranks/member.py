@@ -7,8 +7,9 @@ import hashlib
 import os
 import socket
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -19,6 +20,7 @@ from shoal import __version__
 from shoal.checkpoint.contents import Checkpoint, DraftCheckpoint
 from shoal.engine.plan import MemoryPlan
 from shoal.engine.settings import Settings
+from shoal.engine.sizes import EXCHANGE_BYTES
 from shoal.engine.team import Team
 from shoal.errors import ShoalError
 from shoal.kernels.batch import MAX_ROUND_ROWS
@@ -28,6 +30,10 @@ from shoal.ranks.torchrun import Place
 from shoal.ranks.watch import Watch
 
 _PATIENCE = timedelta(minutes=10)  # for a rank that is still compiling; later the watch is quicker
+_NCCL_REMEDY = (
+    "Try NCCL_P2P_DISABLE=1, or in Docker a larger --shm-size. NCCL_DEBUG=WARN tells more."
+)
+_GLOO_REMEDY = "Check the firewall, and name the interface in GLOO_SOCKET_IFNAME."
 
 
 class Member(Team):
@@ -43,6 +49,7 @@ class Member(Team):
         self._nccl = settings.device == "cuda" and settings.exchange == "auto"
         self._exchange = (Exchange if self._nccl else ThroughHost)(place.ranks, watch.step)
         self.group, self._connected = self._exchange, False
+        self._leaving, self._aborted = threading.Lock(), False
 
     def share(
         self, model: Checkpoint, drafter: DraftCheckpoint | None
@@ -59,29 +66,56 @@ class Member(Team):
     def least(self, nbytes: int) -> int:
         return int(self._combined(nbytes, min))
 
-    def meet(self, plan: MemoryPlan) -> None:
-        self._require_same("memory plan", plan)
+    def connect(self) -> int:
         rank, ranks = self._place.rank, self._place.ranks
         backend, hook = "nccl" if self._nccl else "gloo", sys.excepthook
+        remedy = _NCCL_REMEDY if self._nccl else _GLOO_REMEDY
         with _interface(loopback=self.on_host == ranks):
-            dist.init_process_group(
-                backend, store=self._store, rank=rank, world_size=ranks, timeout=_PATIENCE,
-                device_id=self._device if self._nccl else None,
-            )  # fmt: skip
+            with _explained(remedy):
+                dist.init_process_group(
+                    backend, store=self._store, rank=rank, world_size=ranks, timeout=_PATIENCE,
+                    device_id=self._device if self._nccl else None,
+                )  # fmt: skip
             self._connected, sys.excepthook = True, hook
-            for rows in (
-                1,
-                2 * MAX_ROUND_ROWS,
-            ):  # NCCL connects at first use, which no graph may be
-                self._exchange.add(torch.zeros(rows, ranks, device=self._device))
+            if self._nccl:
+                self._watch.on_failure = self._abort
+            with self._watch.working(remedy), _explained(remedy):
+                if not self._adds_up():
+                    raise ShoalError(f"A test sum over the ranks came out wrong. {remedy}")
+        return EXCHANGE_BYTES if ranks > 1 else 0
+
+    def meet(self, plan: MemoryPlan) -> None:
+        self._require_same("memory plan", plan)
 
     def leave(self) -> None:
         torch.set_num_threads(self._threads)
-        if self._connected:
-            self._connected = False
-            if self._nccl:
-                gc.collect()  # NCCL waits for every graph that holds one of its calls
-            dist.destroy_process_group()
+        if self._connected and self._nccl:
+            gc.collect()  # NCCL waits for every graph that holds one of its calls
+            if self._watch.failure:
+                self._abort()  # or it would wait for the ranks that are gone
+        with self._leaving:
+            if self._connected:
+                self._connected = False
+                dist.destroy_process_group()
+
+    def _abort(self) -> None:
+        """NCCL's kernels wait for ever for a rank that has gone, and so would their caller."""
+        with self._leaving, suppress(RuntimeError):
+            if self._connected and not self._aborted and dist.group.WORLD:
+                self._aborted = True
+                dist.group.WORLD.abort()
+
+    def _adds_up(self) -> bool:
+        """By both routes, since NCCL connects each at its first use, which no graph may be.
+
+        Where cards claim peer access that the board does not give, this hangs or goes wrong.
+        """
+        rank, ranks, right = self._place.rank, self._place.ranks, True
+        for rows in (1, 2 * MAX_ROUND_ROWS):
+            values = (torch.arange(rows * ranks * 1024) % 251).float().view(rows, -1)
+            total = self._exchange.add((values * (rank + 1)).to(self._device))
+            right &= torch.equal(total.cpu(), values * sum(range(ranks + 1)))
+        return right
 
     def _require_same(self, what: str, value: object) -> None:
         digest = hashlib.sha256(repr(value).encode()).hexdigest()
@@ -120,6 +154,15 @@ def check_cards(place: Place, settings: Settings) -> None:
             f"{place.on_host} ranks need a GPU each, and this machine shows {cards}. Lower --gpus, "
             "or check CUDA_VISIBLE_DEVICES. To share a card, use --exchange gloo with --vram."
         )
+
+
+@contextmanager
+def _explained(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        cause = str(error).strip().rpartition("\n")[2].rstrip(".")  # NCCL's own words come last
+        raise ShoalError(f"The ranks could not connect: {cause}. {remedy}") from None
 
 
 @contextmanager

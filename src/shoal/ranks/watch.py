@@ -20,13 +20,14 @@ TICK_S = 1.0
 _SILENT_TICKS, _STALLED_TICKS = 15, 20
 _STARTING_TICKS = 120  # importing a large library can hold every thread up
 _GRACE_TICKS = 4  # for requests to get their errors, and for a caller to close the model
+_HUNG_REMEDY = "Check nvidia-smi and dmesg, then start again."
 
 
 class Watch:
     """Rank 0 has a line to every other rank, and they have one to it.
 
-    After a failure the process ends unless `close` is called soon, since nothing else frees a
-    thread that is stuck in a collective.
+    After a failure the process ends unless `close` is called soon, since a thread may be stuck in
+    a collective for good.
     """
 
     def __init__(
@@ -34,11 +35,13 @@ class Watch:
     ) -> None:
         self.rank, self.lines, self._end_others = rank, lines, end_others
         self.failure: str | None = None
+        self.on_failure: Callable[[], None] = lambda: None  # on a thread of its own
         self._steps = dict.fromkeys([rank, *lines], 0)
         self._inboxes = {other: SimpleQueue[Message | None]() for other in lines}
         self._failed, self._closed = threading.Event(), threading.Event()
         self._failing = threading.Lock()
         self._started = self._parting = self._working = False
+        self._remedy = _HUNG_REMEDY
         for other in lines:
             _in_background(self._listen, other)
             _in_background(self._beat, other)
@@ -70,10 +73,10 @@ class Watch:
         self.send("close")
 
     @contextmanager
-    def working(self) -> Iterator[None]:
+    def working(self, remedy: str = _HUNG_REMEDY) -> Iterator[None]:
         """Around work that all ranks do in step, which none can leave half done."""
         self.step()
-        self._working = True
+        self._working, self._remedy = True, remedy
         try:
             yield
         except BaseException as error:
@@ -97,6 +100,7 @@ class Watch:
         self._failed.set()
         for inbox in self._inboxes.values():
             inbox.put(None)
+        _in_background(self.on_failure)
         self._end_others()
         for line in self.lines.values():
             _in_background(line.send, ["failed", reason])  # a frozen rank's line may be full
@@ -142,9 +146,8 @@ class Watch:
             if stalled >= _STALLED_TICKS:
                 last = min(self._steps, key=self._steps.__getitem__)
                 who = f"Rank {last}" if len(set(self._steps.values())) > 1 else "A rank"
-                self.fail(
-                    _stopped(f"{who} has hung for {stalled * TICK_S:.0f} s", "nvidia-smi and dmesg")
-                )
+                hung = f"{who} has hung for {stalled * TICK_S:.0f} s"
+                self.fail(f"{hung}, so all ranks have stopped. {self._remedy}")
         if not self._closed.wait(_GRACE_TICKS * TICK_S):
             print(f"Error: {self.failure}", file=sys.stderr, flush=True)
             os._exit(1)

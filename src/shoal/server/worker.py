@@ -11,6 +11,7 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from shoal.engine.request import Request, Update
+from shoal.errors import ShoalError
 from shoal.server.errors import ApiError, log
 
 if TYPE_CHECKING:
@@ -84,9 +85,9 @@ class Worker:
                     command()
                 if updates := self._engine.step():
                     self._loop.call_soon_threadsafe(self._deliver, updates)
-        except Exception:
+        except Exception as fault:
             # One request's fault comes as an update. After any other, no state can be trusted.
-            log.exception("The engine failed.")
+            log.error("The engine failed. %s", fault, exc_info=not isinstance(fault, ShoalError))
             error = ApiError(503, "The engine has failed. See the server's log, and restart it.")
             self._loop.call_soon_threadsafe(self._refuse, error)
 
