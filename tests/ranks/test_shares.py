@@ -64,7 +64,6 @@ def test_a_count_that_does_not_divide_the_model_is_refused_with_those_that_do(mo
         ({"gpus": 0}, "--gpus is 0"),
         ({"gpus": "2"}, "--gpus is '2'"),
         ({"exchange": "mpi"}, "--exchange is 'mpi'"),
-        ({"gpus": 2, "cache_dir": "kept"}, "--cache-dir works with one GPU only"),
     ],
 )
 def test_bad_settings_are_refused(settings, complaint):

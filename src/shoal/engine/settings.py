@@ -99,8 +99,6 @@ class Settings:
             raise ShoalError(f"--gpus is {self.gpus!r}. Use 1 to {MAX_GPUS}.")
         if self.exchange not in ("auto", "gloo", "none"):
             raise ShoalError(f"--exchange is {self.exchange!r}. Use auto, gloo or none.")
-        if self.gpus > 1 and self.cache_path:
-            raise ShoalError("--cache-dir works with one GPU only. Drop it, or --gpus.")
         if self.prefill not in ("exact", "fast"):
             raise ShoalError(f"--prefill is {self.prefill!r}. Use exact or fast.")
         if self.residency not in ("draft", "lru"):

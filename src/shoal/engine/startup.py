@@ -49,7 +49,7 @@ DESKTOP_BYTES = 256 * 2**20  # left for whatever else draws on the card, unless 
 def start_engine(
     checkpoint: Checkpoint, settings: Settings, progress: Progress = silent, team: Team = SOLO
 ) -> Engine:
-    device, folder = choose_device(settings.device), _open_folder(settings)
+    device, folder = choose_device(settings.device), _open_folder(settings, team)
     gpu, name = device.type == "cuda", drafter_name(checkpoint, settings)
     drafter = open_drafter(name, checkpoint.spec, progress) if name else None
     card = settings.vram_bytes or total_bytes(device) - DESKTOP_BYTES
@@ -96,7 +96,7 @@ def start_engine(
         target, extra = fingerprint(checkpoint, device.type, runner.cache.fingerprint()), b""
         if drafter:
             extra = fingerprint(drafter, plan.shrink_drafter_to, runner.draft_cache.fingerprint())
-        engine.use_disk(folder, Fingerprints(target, extra))
+        engine.use_disk(folder, Fingerprints(team.joint(target), extra and team.joint(extra)))
         engine.summary += f", {settings.cache_disk_bytes / 2**30:.1f} GiB in {folder.path}"
     return engine
 
@@ -135,14 +135,12 @@ def _calibrate(runner: Runner, checkpoint: Checkpoint) -> None:
         runner.calibrate(list(islice(cycle(known), count)))
 
 
-def _open_folder(settings: Settings) -> Folder | None:
+def _open_folder(settings: Settings, team: Team) -> Folder | None:
     if settings.cache_path is None:
         return None
     if os.name != "posix":
         raise ShoalError("--cache-dir needs Linux, WSL2 or macOS. Leave it unset.")
-    from shoal.kv.folder import Folder
-
-    return Folder(settings.cache_path, settings.cache_disk_bytes)
+    return team.open_folder(settings.cache_path, settings.cache_disk_bytes)
 
 
 def _budget(device: torch.device, vram: int | None, exchange_bytes: int = 0) -> int:

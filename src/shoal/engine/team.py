@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+from typing import TYPE_CHECKING
+
 from shoal.checkpoint.contents import Checkpoint, DraftCheckpoint
 from shoal.engine.plan import MemoryPlan
 from shoal.models.group import ALONE
+
+if TYPE_CHECKING:
+    from shoal.kv.folder import Folder
 
 
 class Team:
@@ -29,6 +35,15 @@ class Team:
 
     def meet(self, plan: MemoryPlan) -> None:
         """Wait until all have loaded."""
+
+    def open_folder(self, cache_dir: Path, most_bytes: int) -> Folder:
+        from shoal.kv.folder import Folder  # its locks are not there on every platform
+
+        return Folder(cache_dir, most_bytes)
+
+    def joint(self, fingerprint: bytes) -> bytes:
+        """One that changes whenever any rank's does."""
+        return fingerprint
 
 
 SOLO = Team()

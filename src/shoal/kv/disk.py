@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.errors import ShoalError
-from shoal.kv.folder import Chains, Entry, Folder
+from shoal.kv.folder import Chains, Entry, Folder, Placed
 from shoal.kv.pages import Storage
 from shoal.kv.prefixes import Match, Prefix, Prefixes
 
@@ -28,8 +28,6 @@ _IDLE_WAIT_S = 0.05
 
 Fence = Callable[[], None]
 """Returns once the copies that were queued before it was made have run."""
-
-Placed = Mapping[Entry, Sequence[int]]  # the host blocks that hold each
 
 
 class BlockStorage(Storage, Protocol):
@@ -255,12 +253,12 @@ class Disk:
 
     def _store(self, prefix: Sequence[Entry], placed: Placed, fence: Fence) -> None:
         fence()
-        self._folder.write(prefix, {e: list(map(self._storage.view, b)) for e, b in placed.items()})
+        self._folder.store(prefix, placed, self._storage.view)
 
     def _read(self, placed: Placed, fence: Fence, stop: threading.Event) -> list[Entry]:
         fence()
         return [
             entry
             for entry, blocks in placed.items()
-            if stop.is_set() or not self._folder.read(entry, list(map(self._storage.view, blocks)))
+            if stop.is_set() or not self._folder.load(entry, blocks, self._storage.view)
         ]

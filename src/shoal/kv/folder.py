@@ -15,7 +15,7 @@ import re
 import struct
 import time
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -35,6 +35,7 @@ _LOCK_WAIT_S = 30.0
 log = logging.getLogger("shoal")
 
 Blocks = Sequence[memoryview]
+View = Callable[[int], memoryview]  # the bytes of a host block
 Tokens = Sequence[int] | NDArray[np.int32]
 
 
@@ -45,6 +46,11 @@ class Entry(NamedTuple):
     key: bytes
     kind: Literal["page", "rings"] = "page"
 
+    @classmethod
+    def named(cls, name: str) -> Entry:
+        pages, key, kind = re.split("[-.]", name)
+        return cls(int(pages), bytes.fromhex(key), "page" if kind == "page" else "rings")
+
     @property
     def name(self) -> str:
         return f"{self.pages}-{self.key.hex()}.{self.kind}"
@@ -52,6 +58,9 @@ class Entry(NamedTuple):
     def rings(self, drafter: bytes) -> Entry:
         """`drafter` is the fingerprint of the one whose context is included, or empty."""
         return Entry(self.pages, _hash(self.key + b"rings" + drafter), "rings")
+
+
+Placed = Mapping[Entry, Sequence[int]]  # the host blocks that hold each
 
 
 class Chains:
@@ -106,19 +115,29 @@ class Folder:
             return False
         return True
 
+    def load(self, entry: Entry, blocks: Sequence[int], view: View) -> bool:
+        """`read`, into host blocks."""
+        return self.read(entry, list(map(view, blocks)))
+
+    def store(self, prefix: Sequence[Entry], placed: Placed, view: View) -> None:
+        """`write`, from host blocks."""
+        self.write(prefix, {entry: list(map(view, blocks)) for entry, blocks in placed.items()})
+
+    def drop(self, entry: Entry) -> None:
+        with suppress(OSError):
+            (self.path / entry.name).unlink()
+
     def read(self, entry: Entry, blocks: Blocks) -> bool:
         """False if it is missing or unsound. The blocks may then hold anything."""
-        path = self.path / entry.name
         try:
-            fault = _read(path, entry, blocks)
+            fault = _read(self.path / entry.name, entry, blocks)
         except FileNotFoundError:
             return False  # another process needed the room
         except OSError as error:
             fault = f"cannot be read ({error.strerror})"
         if fault:
             self._say_once(f"A file in {self.path} {fault}. It is dropped and computed again.")
-            with suppress(OSError):
-                path.unlink()
+            self.drop(entry)
         return not fault
 
     def write(self, prefix: Sequence[Entry], new: Mapping[Entry, Blocks]) -> None:
@@ -135,9 +154,13 @@ class Folder:
                 f"Cannot write to {self.path}: {error.strerror or error}. Prefixes stay in memory "
                 "only. Make room, lower --cache-disk or choose another --cache-dir."
             )
-        self.touch(prefix)
+        self._stamp(prefix)
 
     def touch(self, prefix: Sequence[Entry]) -> None:
+        """Mark them as just used."""
+        self._stamp(prefix)
+
+    def _stamp(self, prefix: Sequence[Entry]) -> None:
         """With one time for all, so that no page is older than what builds on it."""
         now = time.time_ns()
         for entry in prefix:

@@ -56,7 +56,12 @@ class TensorStorage:
             return lambda: None
         event = torch.cuda.Event(blocking=True)
         event.record(torch.cuda.current_stream(self._device))
-        return event.synchronize
+
+        def wait() -> None:
+            with torch.cuda.device(self._device):  # another thread's card is 0
+                event.synchronize()
+
+        return wait
 
     def view(self, block: int) -> memoryview:
         return self._host.view(block)

@@ -27,16 +27,19 @@ _RECORDS = {kind.__name__: kind for kind in (Span, RoundShape, Kinds)}
 
 def repeated(runner: Runner) -> dict[str, object]:
     """Each method that changes what a device holds, and the object that has it."""
-    copies = ("point", "seal", "reopen", "save_pages", "load_pages", "save_rings", "load_rings")
+    copies = ("save_pages", "load_pages", "save_rings", "load_rings", "copy_blocks")
     return (
         dict.fromkeys(_PASSES, runner)
         | dict.fromkeys(("assign", "write_masks"), runner.sampler)
-        | dict.fromkeys(copies, runner.storage)
+        | dict.fromkeys(("point", "seal", "reopen", *copies), runner.storage)
     )
 
 
 def announce(runner: Runner, watch: Watch) -> Callable[[], None]:
-    """Have the runner send each call ahead of making it. The function returned undoes that."""
+    """Have the runner send each call ahead of making it, and dismiss the others as it closes.
+
+    The function returned undoes that.
+    """
 
     def call(name: str, method: Callable[..., object], *args: object, **named: object) -> object:
         if watch.failure and name not in _PASSES:
@@ -50,21 +53,31 @@ def announce(runner: Runner, watch: Watch) -> Callable[[], None]:
             watch.check()  # a collective that was aborted ends as if it had succeeded
         return result
 
+    def close() -> None:
+        """An engine closes its storage last, after the final copies for the disk."""
+        undo()
+        watch.dismiss()
+        storage.close()
+
     def undo() -> None:
         while owners:
             name, owner = owners.popitem()
             delattr(owner, name)
 
-    owners = repeated(runner)
+    owners, storage = repeated(runner), runner.storage
     for name, owner in owners.items():
         setattr(owner, name, partial(call, name, getattr(owner, name)))
+    owners["close"], vars(storage)["close"] = storage, close
     return undo
 
 
-def repeat(runner: Runner, watch: Watch) -> None:
+def repeat(runner: Runner, watch: Watch, answer: Callable[..., None] | None) -> None:
     """Make rank 0's calls until it closes."""
     owners, result = repeated(runner), None
     while (message := watch.receive(0)) != ["close"]:
+        if answer and message[0] == "ask":
+            answer(*message[1:])
+            continue
         name, args, named = message
         args, named = _decode(args, result), {k: _decode(v, result) for k, v in named.items()}
         result = None  # it may lie in the workspace, which the next pass needs whole

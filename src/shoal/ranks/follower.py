@@ -16,6 +16,7 @@ from shoal.engine.settings import Settings
 from shoal.engine.startup import start_engine
 from shoal.errors import ShoalError
 from shoal.ranks import calls
+from shoal.ranks.folders import Following
 from shoal.ranks.line import Line
 from shoal.ranks.member import Member
 from shoal.ranks.torchrun import Place
@@ -44,7 +45,8 @@ def _work(place: Place, watch: Watch, store: dist.Store | int) -> None:
     engine = start_engine(open_model(settings.model), settings, team=member)
     watch.started()
     watch.send("ready")
-    calls.repeat(engine.runner, watch)
+    answer = Following(member.folder, engine.runner.storage, watch) if member.folder else None
+    calls.repeat(engine.runner, watch, answer)
     engine.close()
     member.leave()
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import os
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 
 import torch.distributed as dist
 
@@ -47,11 +46,12 @@ def start_ranks(checkpoint: Checkpoint, settings: Settings, progress: Progress =
     def close() -> None:
         atexit.unregister(close)
         del engine.close
-        undo()
-        with ending, suppress(ShoalError), watch.working():
-            watch.dismiss()
+        if watch.failure:
+            undo()
+        with ending, suppress(ShoalError):
             close_alone()
-            member.leave()
+            with watch.working():
+                member.leave()
 
     vars(engine)["close"] = close
     atexit.register(close)
@@ -71,8 +71,8 @@ def _assemble(settings: Settings, ending: ExitStack) -> tuple[Watch, Member]:
     ending.callback(member.leave)
     if children:
         ending.callback(children.kill)
-    named = replace(settings, model=os.fspath(settings.model), draft=os.fspath(settings.draft))
-    watch.send("settings", vars(named))
+    paths = {k: os.fspath(v) for k, v in vars(settings).items() if isinstance(v, os.PathLike)}
+    watch.send("settings", vars(settings) | paths)
     return watch, member
 
 

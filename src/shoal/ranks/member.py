@@ -11,7 +11,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -28,6 +29,9 @@ from shoal.ranks import shares
 from shoal.ranks.exchange import Exchange, ThroughHost, Unconnected
 from shoal.ranks.torchrun import Place
 from shoal.ranks.watch import Watch
+
+if TYPE_CHECKING:
+    from shoal.kv.folder import Folder
 
 _PATIENCE = timedelta(minutes=10)  # for a rank that is still compiling; later the watch is quicker
 _NCCL_REMEDY = (
@@ -50,6 +54,7 @@ class Member(Team):
         self._exchange = (Exchange if self._nccl else ThroughHost)(place.ranks, watch.step)
         self.group, self._connected = self._exchange, False
         self._leaving, self._aborted = threading.Lock(), False
+        self.folder: Folder | None = None  # a follower's
 
     def share(
         self, model: Checkpoint, drafter: DraftCheckpoint | None
@@ -86,6 +91,18 @@ class Member(Team):
 
     def meet(self, plan: MemoryPlan) -> None:
         self._require_same("memory plan", plan)
+
+    def open_folder(self, cache_dir: Path, most_bytes: int) -> Folder:
+        from shoal.ranks.folders import Leading  # its locks are not there on every platform
+
+        own = cache_dir / f"rank-{self._place.rank}-of-{self._place.ranks}"
+        if self._place.rank == 0:
+            return Leading(own, most_bytes, self._watch)
+        self.folder = super().open_folder(own, most_bytes)
+        return self.folder
+
+    def joint(self, fingerprint: bytes) -> bytes:
+        return bytes.fromhex(self._combined(fingerprint.hex(), "".join))
 
     def leave(self) -> None:
         torch.set_num_threads(self._threads)

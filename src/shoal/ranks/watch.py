@@ -9,8 +9,9 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from queue import SimpleQueue
+from contextlib import contextmanager, suppress
+from itertools import count
+from queue import Empty, SimpleQueue
 from typing import NoReturn
 
 from shoal.errors import ShoalError
@@ -38,6 +39,8 @@ class Watch:
         self.on_failure: Callable[[], None] = lambda: None  # on a thread of its own
         self._steps = dict.fromkeys([rank, *lines], 0)
         self._inboxes = {other: SimpleQueue[Message | None]() for other in lines}
+        self._answers: dict[int, SimpleQueue[bool]] = {}
+        self._questions = count()
         self._failed, self._closed = threading.Event(), threading.Event()
         self._failing = threading.Lock()
         self._started = self._parting = self._working = False
@@ -56,6 +59,25 @@ class Watch:
         self.check()
         assert message is not None
         return message
+
+    def ask(self, *question: object) -> Callable[[], list[bool]]:
+        """From any thread. The function returned waits for every answer; a lost one is False."""
+        number = next(self._questions)
+        self._answers[number] = answers = SimpleQueue[bool]()
+        self.send("ask", number, *question)
+
+        def wait() -> list[bool]:
+            found: list[bool] = []
+            while len(found) < len(self.lines) and not self.failure:
+                with suppress(Empty):
+                    found.append(answers.get(timeout=TICK_S))
+            del self._answers[number]
+            return found + [False] * (len(self.lines) - len(found))
+
+        return wait
+
+    def answer(self, number: int, value: bool) -> None:
+        self.send("answer", number, value)
 
     def check(self) -> None:
         if self.failure:
@@ -119,6 +141,8 @@ class Watch:
                 for message in messages or ():
                     if message[0] == "beat":
                         self._steps[other] = message[1]
+                    elif message[0] == "answer":
+                        self._answers.get(message[1], SimpleQueue()).put(message[2])
                     elif message[0] == "failed":
                         self.fail(message[1])
                     else:
