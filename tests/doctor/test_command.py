@@ -80,7 +80,7 @@ def test_a_crash_is_one_line_of_the_report(doctor, monkeypatch):
 
 def test_random_weights_fail_perplexity_and_acceptance_but_keep_the_answer(doctor, model, tmp_path):
     drafter = write_drafter(tmp_path, model, layers=1)
-    checks = doctor("-m", model, "--draft", drafter, "--context", "2k", "--json", code=1)
+    checks = doctor("-m", model, "--draft", drafter, "--context", "3k", "--json", code=1)
     assert statuses(checks, "perplexity", "acceptance", "same answer") == ["failed", "failed", "ok"]
 
 
@@ -89,8 +89,12 @@ def test_a_kernel_whose_result_depends_on_the_batch_breaks_the_promise(doctor, m
         return right(table, tokens) * (1.5 if 1 < len(tokens) <= 32 else 1)
 
     monkeypatch.setattr(Twins, "embed", staticmethod(embed))
-    checks = doctor("-m", model, "--context", "2k", "--json", code=1)
+    checks = doctor("-m", model, "--context", "3k", "--json", code=1)
     assert statuses(checks, "acceptance", "same answer") == ["skipped", "failed"]
+
+
+def test_a_context_too_short_for_the_text_is_named(doctor, model):
+    assert "The model's checks need --context" in doctor("-m", model, "--context", 256, code=0)
 
 
 def test_learned_weights_pass_until_their_rope_is_misread():

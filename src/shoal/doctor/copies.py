@@ -15,7 +15,6 @@ from shoal.kernels.tiles import TILE_ROWS
 
 _HOST = torch.device("cpu")
 _MOST_WEIGHTS = 2**26  # in one read: a real model's head would take a gigabyte of RAM
-_PIECE_WEIGHTS = 2**20  # decoded at once, so that the steps between stay in the CPU's cache
 
 
 class TooLargeError(Exception):
@@ -33,8 +32,7 @@ class _Distant(Matrix):
         if bands * TILE_ROWS * self.columns > _MOST_WEIGHTS:
             raise TooLargeError
         near = replace(self, bands=self.bands[first_band : first_band + bands].cpu())
-        step = max(1, _PIECE_WEIGHTS // (TILE_ROWS * self.columns))
-        return torch.cat([Matrix.read(near, first, step) for first in range(0, bands, step)])
+        return Matrix.read(near, 0, bands)
 
 
 def parts_of(value: Any) -> dict[Any, Any]:

@@ -20,7 +20,6 @@ from shoal.speculation.replay import Replay
 MOST_BITS_A_BYTE = 1.5
 # The passage comes again beyond Laguna's window, so only sound full attention can copy it.
 MOST_REPEAT_SHARE = 0.5
-LEAST_CONTEXT = 1024  # tokens: room for both with any of the models' tokenizers
 # As in `Pairing`: a wrong drafter gets about 0.01 of its first drafts right, and a weak one this.
 LEAST_FIRST_DRAFTS = 0.1
 
@@ -35,11 +34,11 @@ Reply = list[tuple[int, TokenLogprobs]]
 
 
 def check_model(llm: LLM) -> Iterator[Check]:
-    if llm.engine.context < LEAST_CONTEXT:
-        advice = f"The model's checks need --context {LEAST_CONTEXT} or more."
-        yield Check("perplexity", "skipped", advice)
+    tokens = llm.tokenizer.encode_prompt(texts.TEXT + texts.PASSAGE)
+    if llm.engine.context < len(tokens):  # then the replies have room too
+        yield Check("perplexity", "skipped", f"The model's checks need --context {len(tokens)}.")
         return
-    yield _perplexity(llm)
+    yield _perplexity(llm, llm.score(tokens))
     if llm.checkpoint.text.chat_template or llm.checkpoint.spec.architecture == "laguna":
         prompt = llm.template.encode([{"role": "user", "content": texts.TASK}], None, {})
     else:
@@ -48,12 +47,9 @@ def check_model(llm: LLM) -> Iterator[Check]:
     yield _same_answer(llm.engine, prompt)
 
 
-def _perplexity(llm: LLM) -> Check:
+def _perplexity(llm: LLM, scores: list[float]) -> Check:
     text = llm.tokenizer.encode_prompt(texts.TEXT)
     passage = len(llm.tokenizer.encode_prompt(texts.PASSAGE))
-    scores = llm.score(
-        llm.tokenizer.encode_prompt(texts.TEXT + texts.PASSAGE)[: llm.engine.context]
-    )
     nats, again = -sum(scores[: len(text) - 1]), -sum(scores[len(text) - 1 :])
     bits = nats / math.log(2) / len(texts.TEXT.encode())
     if not math.isfinite(nats + again):
