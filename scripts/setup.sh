@@ -50,9 +50,9 @@ if nvidia-smi -L 2>/dev/null | grep -q '^GPU'; then
     install 'torch==2.11.*' 'triton==3.6.*' # the pair that the kernels were tuned on
 else
     install 'torch==2.13.0'
-    # Kernel tests run in Triton's interpreter. A CUDA build of PyTorch has pinned its own.
+    # Kernel tests compile for GPUs without one. A CUDA build of PyTorch has pinned its own tools.
     if [ "$extra" = test ] && [ "$(uname)" = Linux ] && ! installed triton; then
-        install 'triton==3.6.0'
+        install 'triton==3.6.0' 'cuda-bindings==13.0.*' 'nvidia-cuda-nvrtc==13.0.*'
     fi
 fi
 install --editable ".${extra:+[$extra]}"

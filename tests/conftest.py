@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -6,6 +7,11 @@ import torch
 GPU = torch.cuda.is_available()
 if not GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is first imported
+    if find_spec("triton"):
+        from shoal.kernels import nvrtc
+        from tests.kernels import emulator
+
+        nvrtc.run = emulator.run
 
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 

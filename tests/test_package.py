@@ -16,6 +16,7 @@ from shoal.engine.params import SamplingParams
 from shoal.engine.settings import Settings
 
 ROOT = Path(__file__).resolve().parents[1]
+COMPILERS = ["triton==3.6.0", "cuda-bindings==13.0.*", "nvidia-cuda-nvrtc==13.0.*"]
 
 
 def flag(name):
@@ -124,7 +125,7 @@ def test_set_up_names_what_python_lacks_and_the_remedy(set_up, programs, complai
     ("smi", "torch_brings_triton", "expected"),
     [
         ("echo GPU 0: RTX 3090", True, ["torch==2.11.*", "triton==3.6.*"]),
-        ("echo No devices were found; exit 6", False, ["torch==2.13.0", "triton==3.6.0"]),
+        ("echo No devices were found; exit 6", False, ["torch==2.13.0", *COMPILERS]),
         ("exit 127", True, ["torch==2.13.0"]),
     ],
 )

@@ -1,4 +1,5 @@
 import json
+from importlib import import_module
 from unittest.mock import Mock
 
 import pytest
@@ -111,6 +112,7 @@ def test_marks_are_kl_from_exact_attention_and_the_share_of_its_facts(haystacks)
 
 
 def test_each_setting_is_loaded_alone_and_compared_with_one_reference(model, tmp_path, monkeypatch):
+    import_module("shoal.ranks.leader")  # or it would import the stand-in, and keep it
     engines, loads, start = [], [], startup.start_engine
 
     def start_engine(checkpoint, settings, progress):

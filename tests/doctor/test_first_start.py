@@ -51,7 +51,14 @@ def test_it_covers_the_layers_kernels_and_leaves_the_answer_alone(model, device,
         before = generate(engine, random_tokens(70), max_tokens=4, logprobs=1)
         comparison = first_start.compare_first_layers(engine.runner)
         assert comparison.wrong == {}
-        assert {"matmul", "route", "seal", "attend_paged", "sample"} <= comparison.worst.keys()
+        assert {
+            "matmul",
+            "route",
+            "route_swiglu",
+            "seal",
+            "attend_paged",
+            "sample",
+        } <= comparison.worst.keys()
         assert generate(engine, random_tokens(70), max_tokens=4, logprobs=1) == before
 
 
@@ -59,7 +66,8 @@ def test_a_card_is_checked_once_and_again_under_another_driver(checks, record, m
     assert [checks(), checks()] == [True, False]
     monkeypatch.setattr(first_start, "driver_version", lambda: "999.1")
     assert [checks(), checks()] == [True, False]
-    assert [entry["card"] for entry in json.loads(record.read_text())["passed"]] == ["RTX 3090"] * 2
+    entries = json.loads(record.read_text())["entries"]
+    assert [json.loads(entry)["card"] for entry in entries] == ["RTX 3090"] * 2
 
 
 def test_a_wrong_kernel_stops_start_up_and_is_not_remembered(checks, engine, record, monkeypatch):

@@ -47,7 +47,10 @@ def test_the_toys_reach_every_operation_with_every_encoding(monkeypatch):
 def test_an_operation_that_was_never_reached_fails_the_check():
     check = compared("kernels", lambda: driven(TOYS[2]), whole=True)
     assert check.status == "failed"
-    assert "never reached total, norm, join, open_blocks" in check.found
+    assert (
+        "never reached expert_swiglu, route_swiglu, project, total, norm, open_blocks"
+        in check.found
+    )
 
 
 def test_each_kind_of_wrong_kernel_is_caught_and_no_other_is_blamed(monkeypatch):
@@ -62,8 +65,8 @@ def test_each_kind_of_wrong_kernel_is_caught_and_no_other_is_blamed(monkeypatch)
             out.planes[2, -1] = 3e4
         return out
 
-    def route(logits, bias, *args):  # ignores the bias
-        return Twins.route(logits, 0 * bias, *args)
+    def route(scores, batch):  # ignores the bias
+        return Twins.route(scores._replace(bias=0 * scores.bias), batch)
 
     def rope(*args):  # right results, and a stray write
         queries = Twins.rope(*args)
@@ -109,9 +112,10 @@ def test_split_sums_dead_rows_and_near_ties_raise_no_alarm():
         out.planes[routing.mix.flatten() == 0] = torch.nan
         return out
 
-    def route(logits, *args):  # as if it made its own logits in float16
-        routing = Twins.route(logits * (1 + 2e-3 * torch.randn_like(logits)), *args)
-        ties.append((routing.ids.sum(1) != Twins.route(logits, *args).ids.sum(1)).sum())
+    def route(scores, batch):  # as if it made its own logits in float16
+        rounded = scores.logits * (1 + 2e-3 * torch.randn_like(scores.logits))
+        routing = Twins.route(scores._replace(logits=rounded), batch)
+        ties.append((routing.ids.sum(1) != Twins.route(scores, batch).ids.sum(1)).sum())
         return routing
 
     torch.manual_seed(0)

@@ -54,14 +54,20 @@ def test_a_large_card_holds_the_whole_context_and_the_drafter_as_stored(xs):
         assert stored <= plan.parts[part] <= 1.03 * stored
 
 
-def test_a_24_gb_card_holds_the_whole_context_at_4_bits_and_gives_the_rest_to_the_pool(xs):
+def test_a_24_gb_card_holds_the_whole_context_at_4_bits_once_the_embedding_is_in_ram(xs):
     plan = plan_for(xs, 23.5)
     assert (plan.capacity.context, plan.shrink_drafter_to) == (262_144, Encoding.Q4_0)
     assert plan.approximations == ["4-bit KV", "the best 8,192 tokens past 32,768"]
     assert plan.parts["key index"] == 4096 * 80 * (64 * 64 + 64 * 2 + 128 * 2)
+    assert plan.paged_bytes == xs[0].tensors["token_embd"].nbytes
+    assert plan.parts["KV pool"] == XS_VALUE_BYTES
+
+
+def test_a_smaller_card_gives_what_is_left_to_the_pool(xs):
+    plan = plan_for(xs, 23.25)
     assert plan.paged_bytes == XS_VALUE_BYTES + xs[0].tensors["token_embd"].nbytes
     assert plan.parts["KV pool"] > 0.8 * XS_VALUE_BYTES
-    assert 23.5 * GIB - plan.nbytes < 1.01 * XS_VALUE_BYTES / 4096
+    assert 23.25 * GIB - plan.nbytes < 1.01 * XS_VALUE_BYTES / 4096
 
 
 def test_the_drafter_and_the_bits_give_way_only_as_far_as_the_context_needs(xs):
@@ -70,7 +76,8 @@ def test_the_drafter_and_the_bits_give_way_only_as_far_as_the_context_needs(xs):
     encodings = [plan.shrink_drafter_to for plan in plans]
     assert (encodings[0], encodings[-1]) == (None, Encoding.Q4_0)
     assert plan_for(xs, 23.5, context="200k").shrink_drafter_to is Encoding.Q8_0
-    assert plans[0].approximations == [] and [plan.paged_bytes for plan in plans[:3]] == [0] * 3
+    assert plans[0].approximations == [] and plans[0].paged_bytes == 0
+    assert [plan.capacity.policy.resident_pages for plan in plans] == [None] * 4
 
 
 @pytest.mark.parametrize("context", ["48k", "56k", "80k", "88k"])
@@ -108,10 +115,10 @@ def test_a_context_that_does_not_fit_is_refused_with_the_longest_that_does(xs, s
 
 
 def test_a_pool_that_does_not_fit_is_refused_with_the_largest_that_does(xs):
-    largest = plan_for(xs, 23.5).capacity.policy.resident_pages * 64
+    largest = plan_for(xs, 23.25).capacity.policy.resident_pages * 64
     with pytest.raises(ShoalError, match=f"Use --kv-pool {largest},"):
-        plan_for(xs, 23.5, kv_pool="256k")
-    assert plan_for(xs, 23.5, kv_pool=largest).capacity.context == 262_144
+        plan_for(xs, 23.25, kv_pool="256k")
+    assert plan_for(xs, 23.25, kv_pool=largest).capacity.context == 262_144
 
 
 def test_a_budget_is_reported_in_the_whole_pages_that_are_read(xs):

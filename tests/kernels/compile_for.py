@@ -7,8 +7,11 @@ It needs a process of its own, since a process with Triton's interpreter on cann
 
 import json
 import re
+import subprocess
 import sys
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -21,8 +24,12 @@ from shoal.checkpoint.tensors import Encoding, StoredTensor
 from shoal.engine.runner import Runner
 from shoal.engine.settings import Settings
 from shoal.engine.warmup import launches
-from shoal.kernels.launch import compile_ahead
+from shoal.kernels import nvrtc
+from shoal.kernels.launch import compile_ahead, noting
+from shoal.kernels.products import listing, multiply
+from shoal.kernels.tiling import candidates
 from shoal.kernels.tuned import Tuned
+from shoal.kernels.tuning import is_large
 from shoal.kv.capacity import Capacity, Policy
 from shoal.models.dflash import DFlash
 from shoal.models.target import Target
@@ -101,6 +108,15 @@ def models(arch):
     yield xs[0], None, q5_k_with_f16_attention, None, Policy(16, AUTO)
 
 
+def fixed_bytes(kernel, arch):
+    """Of shared memory, which a kernel declares for itself."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(nvrtc.cubin(kernel, arch))
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return int(re.search(r"SHARED:(\d+)", usage)[1])
+
+
 def main(arch):
     card = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", arch, 32),
@@ -108,24 +124,28 @@ def main(arch):
         get_current_stream=lambda _: 0,
     )
     triton.runtime.driver.set_active(card)
-    noted = []
+    noted, products = [], []
     for spec, draft, encoding, draft_encoding, policy in models(arch):
         target = Target(Tuned(), weights_of(spec, encoding), spec)
         drafter = draft and DFlash(target, weights_of(draft, draft_encoding), draft)
         capacity = Capacity(4, spec.max_context, spec.max_context // 64, 4096, 0, policy)
-        noted += launches(Runner(target, drafter, capacity, META))
-    for kernel in compile_ahead(noted, silent):
-        ptx, constants = kernel.asm["ptx"], str(list(kernel.src.constants.values()))
-        loop = ptx[ptx.find("mma.sync") : ptx.rfind("mma.sync")]
-        report = {
-            "kernel": f"{kernel.name} {constants}",
-            "shared_bytes": kernel.metadata.shared,
-            "quantised": "mma.sync" in ptx and bool(re.search(r"\(\d+, [1-9]\d\d+, ", constants)),
-            "operand_width_4": "kWidth = 4" in kernel.asm["ttgir"],
-            "shuffles": loop.count("shfl.sync"),
-            "path": kernel.metadata_group[f"{kernel.name}.cubin"],
-        }
-        print(json.dumps(report))
+        with listing() as listed:
+            noted += launches(Runner(target, drafter, capacity, META))
+        products = products or listed
+    shapes = {}
+    for product in products:
+        shapes.setdefault(product.problem(), product)
+    with noting() as others:  # every candidate, of the first model's problems, for one card
+        for problem, product in shapes.items():
+            for shape in candidates(problem) if arch == 86 and is_large(product) else ():
+                multiply(product, shape)
+
+    for kernel in compile_ahead(noted + others, silent):
+        print(json.dumps({"kernel": kernel.name, "shared_bytes": kernel.metadata.shared}))
+    cuda = [each for each in noted + others if isinstance(each.kernel, nvrtc.Kernel)]
+    for kernel, asked in {(e.kernel, e.options.get("shared_bytes", 0)) for e in cuda}:
+        nbytes = asked + fixed_bytes(kernel, arch)
+        print(json.dumps({"kernel": kernel.name, "shared_bytes": nbytes}))
 
 
 if __name__ == "__main__":

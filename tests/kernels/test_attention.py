@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from shoal.kernels.batch import PagedKV, Queries
+from shoal.kernels.batch import PagedKV, Projected, Queries
 from tests.conftest import needs_gpu
 from tests.kernels.support import DEVICE, GPU, assert_near, batch_of, randn, tuned, twins
 
@@ -33,7 +33,9 @@ def test_rope_writes_the_twins_queries_gates_and_cache(heads, dim, rotated, inte
     def run(ops):
         kv = before._replace(pool=before.pool.to(ops.kv_type, copy=True))
         turns = ops.turns(batch.positions, frequencies, 1.3, interleaved, dim)
-        return ops.rope(projected, heads, gains, 1e-6, turns, batch, kv), kv.pool.flatten(0, 3)
+        return ops.rope(
+            Projected(projected, heads, gains, 1e-6, turns), batch, kv
+        ), kv.pool.flatten(0, 3)
 
     (actual, pool), (expected, expected_pool) = run(tuned), run(twins)
     assert (expected_pool != before.pool.flatten(0, 3)).any(1).sum() == 2 * 5
@@ -65,6 +67,33 @@ def test_attention_matches_its_twin(group, dim, window, causal, width, spans):
     )
     assert_near(actual[..., 0], expected[..., 0], BFLOAT16)
     assert_near(actual[..., 1:], expected[..., 1:], BFLOAT16)
+
+
+@pytest.mark.parametrize(
+    ("group", "dim", "window", "position"),
+    [(8, 128, 512, 1087), (9, 64, 100, 3), (1, 80, None, 70)],
+)
+def test_a_lone_rows_one_kernel_has_the_bits_of_the_three_for_more_rows(
+    group, dim, window, position
+):
+    sums, gains, before = (
+        randn(2, 1, (2 * group + 4) * dim + 2 * group),
+        randn(2, dim),
+        paged(2, dim, 10),
+    )
+    frequencies = (1e4 ** -torch.linspace(0, 1, dim // 2)).to(DEVICE)
+
+    def run(ops, rows):
+        kv = before._replace(pool=before.pool.to(ops.kv_type, copy=True))
+        batch = batch_of((1, position, 1), dead=rows - 1)
+        turns = ops.turns(batch.positions, frequencies, 1.0, False, dim)
+        queries = Projected(sums[:rows], 2 * group, gains, 1e-6, turns)
+        queries = ops.rope(queries, batch, kv) if rows > 1 else queries
+        return ops.attend(queries, kv, window, True, batch).values()[:1], kv.pool
+
+    (alone, pool), (padded, padded_pool) = run(tuned, 1), run(tuned, 2)
+    assert torch.equal(alone, padded) and torch.equal(pool, padded_pool)
+    assert_near(alone, run(twins, 1)[0], 2 * BFLOAT16)
 
 
 @needs_gpu

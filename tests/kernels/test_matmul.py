@@ -1,9 +1,14 @@
+import numpy as np
 import pytest
 import torch
+from torch.nn.functional import rms_norm
 
+from shoal.bench.synthetic_blocks import random_blocks
 from shoal.checkpoint.tensors import Encoding
-from shoal.kernels.batch import Operand
-from shoal.kernels.matrix import Experts
+from shoal.errors import ShoalError
+from shoal.kernels.batch import Operand, Projection, Scores
+from shoal.kernels.matrix import Experts, Matrix
+from tests.checkpoint.support import decode_blocks
 from tests.conftest import needs_gpu
 from tests.kernels.support import (
     DEVICE,
@@ -63,6 +68,17 @@ def test_an_outlier_that_the_weights_ignore_costs_the_other_channels_nothing():
     assert_near(tuned.matmul([matrix], operand(x)).sum(1), x @ weights[0].T, FLOAT16)
 
 
+@pytest.mark.parametrize("encoding", [Q4_K, Q6_K, Q8_0, Encoding.Q4_0], ids=lambda e: e.name)
+@pytest.mark.parametrize("stds", [(3e-3, 3e-3), (0.01, 1), (300, 300)])
+def test_weights_of_any_size_keep_their_precision_beside_far_larger_ones(encoding, stds):
+    data = np.concatenate([random_blocks(encoding, (16, 512), std=std) for std in stds])
+    matrix, x = Matrix.zeros(encoding, 32, 512, 1, DEVICE), randn(1, 512)
+    matrix.write(0, torch.tensor(data, device=DEVICE), encoding)
+    expected = x @ torch.tensor(decode_blocks(data, encoding), device=DEVICE).T
+    actual = tuned.matmul([matrix], operand(x)).sum(1)
+    assert_near(actual.view(2, 16), expected.view(2, 16), FLOAT16)
+
+
 def experts_of(routed, shared, rows, columns, count=3):
     matrices = matrix_and_weights(routed, rows, columns, count)[0]
     return Experts(matrices, matrix_and_weights(shared, rows, columns, seed=1)[0])
@@ -74,13 +90,82 @@ def experts_of(routed, shared, rows, columns, count=3):
 )
 def test_each_row_meets_its_own_experts(routed, shared, rows):
     weights, x = experts_of(routed, shared, 48, 256), randn(rows, 256)
-    routing = tuned.route(randn(rows, 1, 3), randn(3) / 10, 2, 2.5, batch_of((0, 0, rows)))
+    routing = tuned.route(Scores(randn(rows, 1, 3), randn(3) / 10, 2, 2.5), batch_of((0, 0, rows)))
     actual = tuned.expert_swiglu(weights, operand(x), 24, routing, counters()).values()
     expected = twins.expert_swiglu(weights, Operand(x), 24, routing, counters()).values()
     assert_near(actual, expected, 3 * FLOAT16)
     pairs = randn(3 * rows, 256)
     actual = tuned.expert_matmul(weights, operand(pairs), routing)
     assert_near(actual, twins.expert_matmul(weights, Operand(pairs), routing), FLOAT16)
+
+
+@pytest.mark.parametrize(("experts", "chosen"), [(3, 2), (200, 8)])
+def test_a_lone_row_that_routes_itself_has_the_bits_of_one_that_is_routed(experts, chosen):
+    weights, x = experts_of(Q4_K, Q6_K, 32, 256, experts), operand(randn(1, 256))
+    scores, batch = Scores(randn(1, 2, experts), randn(experts), chosen, 2.5), batch_of((0, 9, 1))
+    hidden, routing = tuned.route_swiglu(weights, x, 16, scores, batch)
+    apart = tuned.route(scores, batch)
+    assert torch.equal(routing.ids, apart.ids) and torch.equal(routing.mix, apart.mix)
+    assert torch.equal(hidden.planes, tuned.expert_swiglu(weights, x, 16, apart, counters()).planes)
+    expected, _ = twins.route_swiglu(weights, Operand(x.values()), 16, scores, batch)
+    assert_near(hidden.values(), expected.values(), 3 * FLOAT16)
+
+
+def projections(kind, rows, chosen=2):
+    """The same for the kernels and for the twins, onto a width of 264. The last row is dead."""
+    if kind == "dense":
+        weights, x, routing = matrix_and_weights(Q4_K, 264, 768)[0], randn(rows, 768), None
+    else:
+        batch = batch_of((0, 0, rows - (rows > 1)), dead=int(rows > 1))
+        routing = tuned.route(
+            Scores(randn(rows, 1, chosen + 1), randn(chosen + 1), chosen, 2.5), batch
+        )
+        weights = experts_of(Q8_0, Encoding.Q4_0, 264, 96, chosen + 1)
+        x = randn(routing.ids.numel(), 96)
+    x[0, 5] = 1e6 if rows > 1 else 1
+    return Projection(weights, operand(x), routing), Projection(weights, Operand(x), routing)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "chosen"),
+    [("dense", 1, 0), ("dense", 19, 0), ("experts", 1, 2), ("experts", 35, 1), ("experts", 2, 12)],
+)
+def test_a_projection_joins_the_stream_and_the_next_product_finishes_its_norm(kind, rows, chosen):
+    ours, theirs = projections(kind, rows, chosen)
+    stream, gain = randn(rows, 264), randn(264)
+    stream[-1] *= 1e-3  # so that eps counts
+    added = twins.total(twins.project(theirs))
+    assert_near(tuned.total(tuned.project(ours)), added, FLOAT16)
+    summed, normed = tuned.project_onto(stream, ours, gain, 1e-6, counters())
+    assert_near(summed, stream + added, FLOAT16)
+    expected = rms_norm(summed, [264], gain, 1e-6)
+    assert_near(normed.values(), expected, 1e-3)
+    matrix, weights = matrix_and_weights(BF16, 24, 264)
+    assert_near(tuned.matmul([matrix], normed).sum(1), expected @ weights[0].T, FLOAT16)
+
+
+@pytest.mark.parametrize(("size", "huge"), [(1e-3, None), (1e7, None), (1, 3), (1, 100)])
+def test_an_unfinished_norm_keeps_its_precision_at_any_size_of_stream(size, huge):
+    stream, gain = size * randn(1, 264), 0.01 * randn(264)
+    if huge:
+        stream[0, huge], gain[huge] = 1e6, 0
+    nothing = Projection(matrix_and_weights(Q4_K, 264, 768)[0], operand(0 * randn(1, 768)))
+    _, normed = tuned.project_onto(stream, nothing, gain, 1e-9, counters())
+    assert_near(normed.values(), rms_norm(stream, [264], gain, 1e-9), 1e-3)
+
+
+def test_a_prefill_chunks_experts_are_summed_from_bfloat16():
+    ours, theirs = projections("experts", 130, chosen=1)
+    stream, gain = 0 * randn(130, 264), randn(264)
+    summed, normed = tuned.project_onto(stream, ours, gain, 1e-6, counters())
+    expected = twins.project_onto(stream, theirs, gain, 1e-6, counters())
+    assert_near(summed, expected[0], 2**-8)
+    assert_near(normed.values(), expected[1].values(), 2**-8)
+
+
+def test_a_width_that_cannot_be_loaded_in_eights_is_refused():
+    with pytest.raises(ShoalError, match=r"100 wide.*--device cpu"):
+        tuned.matmul([matrix_and_weights(BF16, 16, 100)[0]], operand(randn(1, 100)))
 
 
 @every_encoding
@@ -95,14 +180,23 @@ def test_embedding_gives_the_decoded_rows(encoding):
 @every_encoding
 def test_a_row_has_the_same_bits_alone_and_beside_any_others(encoding):
     dense, x = [matrix_and_weights(encoding, 256, 2048)[0]], randn(128, 2048)
-    weights, logits = experts_of(encoding, encoding, 64, 2048), randn(128, 1, 3)
+    weights, logits = experts_of(encoding, encoding, 512, 2048), randn(128, 1, 3)
+    square, down = (
+        matrix_and_weights(encoding, 2048, 2048)[0],
+        experts_of(encoding, encoding, 2048, 256),
+    )
     x[5, 100] = 1e6  # sends the rows beside it through the outlier pass
 
     def products(rows):
         part = operand(x[rows])
         batch = batch_of((0, 0, len(part.planes)))
-        routing = tuned.route(logits[rows].clone(), x.new_zeros(3), 2, 1.0, batch)
-        return tuned.matmul(dense, part), tuned.expert_matmul(weights, part, routing)
+        routing = tuned.route(Scores(logits[rows].clone(), x.new_zeros(3), 2, 1.0), batch)
+        hidden = tuned.expert_swiglu(weights, part, 256, routing, counters())
+        stream, results = x[rows], []
+        for projection in (Projection(square, part), Projection(down, hidden, routing)):
+            stream, normed = tuned.project_onto(stream, projection, x[0], 1e-6, counters())
+            results += [stream, tuned.matmul([square], normed)]
+        return tuned.matmul(dense, part), tuned.expert_matmul(weights, part, routing), *results
 
     alone = [torch.cat(each) for each in zip(*(products([i]) for i in range(128)), strict=True)]
     for rows in (4, 8, 16, 64, 128):

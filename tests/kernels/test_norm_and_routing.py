@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import rms_norm
 
-from shoal.kernels.batch import Addend
+from shoal.kernels.batch import Addend, Scores
 from tests.kernels.support import assert_near, batch_of, counters, randn, tuned, twins
 
 
@@ -50,15 +50,15 @@ def test_pieces_are_normalised_one_by_one_and_joined():
 def test_routing_matches_its_twin_and_lists_each_live_pair_once(experts, chosen):
     batch, logits = batch_of((0, 5, 10), dead=2), randn(12, 2, experts)
     bias = randn(experts) - 1  # some keys are negative
-    routing = tuned.route(logits, bias, chosen, 2.5, batch)
-    expected = twins.route(logits, bias, chosen, 2.5, batch)
+    routing = tuned.route(Scores(logits, bias, chosen, 2.5), batch)
+    expected = twins.route(Scores(logits, bias, chosen, 2.5), batch)
     assert torch.equal(routing.ids, expected.ids)
     torch.testing.assert_close(routing.mix, expected.mix)
 
     size, items, members, counts = routing.work
     served = [
         (pair, expert)
-        for expert, first in items[: counts[-1]].tolist()
+        for expert, first in (items[items[:, 0] > 0] - items.new_tensor([1, 0])).tolist()
         for pair in members[expert, first : min(first + size, counts[expert])].tolist()
     ]
     assert sorted(served) == list(enumerate(expected.ids[:10].flatten().tolist()))
@@ -67,4 +67,19 @@ def test_routing_matches_its_twin_and_lists_each_live_pair_once(experts, chosen)
 def test_tied_experts_go_to_the_lower_number():
     logits, batch = 0 * randn(1, 1, 16), batch_of((0, 0, 1))
     for ops in (twins, tuned):
-        assert ops.route(logits, logits[0, 0], 3, 1.0, batch).ids.tolist() == [[0, 1, 2, 16]]
+        assert ops.route(Scores(logits, logits[0, 0], 3, 1.0), batch).ids.tolist() == [
+            [0, 1, 2, 16]
+        ]
+
+
+def test_a_long_chunks_items_are_packed_and_list_each_pair_once():
+    scores, batch = Scores(randn(150, 1, 3), 0 * randn(3), 2, 1.0), batch_of((0, 0, 150))
+    ids, _, (size, items, members, counts) = tuned.route(scores, batch)
+    assert len(items) < ids.numel()
+    served = [
+        (pair, expert - 1)
+        for expert, first in items.tolist()
+        for pair in members[expert - 1, first : min(first + size, counts[expert - 1])].tolist()
+        if expert
+    ]
+    assert sorted(served) == list(enumerate(twins.route(scores, batch).ids.flatten().tolist()))

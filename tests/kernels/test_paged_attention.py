@@ -80,7 +80,8 @@ def test_each_row_and_head_picks_the_pages_that_hold_its_best_keys_and_ties_go_t
         entries[0, head, pages, row] = 4 * queries.heads[row, head]
     queries.heads[2] = 0
     layer, batch = filled(Policy(4, BEST), entries), batch_of((0, 39 * PAGE, 3))
-    hot = attention.attend_hot(queries, layer.hot, layer.reach.tail, batch)
+    view = attention.View(64 * layer.reach.tail, hot=True)
+    _, hot = attention.attend_in_splits(queries, layer.hot, view, batch)
     coded = selection.code_queries(queries.heads, layer.cold)
     picks = selection.pick(queries.heads, coded, hot.masses, layer.cold, layer.reach, batch)
     for (row, head), pages in (wanted | {(2, 0): [1, 2, 3]}).items():

@@ -79,5 +79,4 @@ def _launched_by(call: Callable[[], object]) -> list[str]:
 
     with noting() as noted:
         call()
-    kernels = [launch.kernel for launch in noted]
-    return [str(getattr(k, "__name__", None) or getattr(k, "name", k)) for k in kernels]
+    return [launch.name for launch in noted]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from shoal.engine.graphs import Direct
 from shoal.engine.runner import Runner
 from shoal.kernels.batch import Routing
 
+_ROUTING = ("route", "route_swiglu")
 _COPY_BYTES = 256 * 2**20  # several times any GPU's cache
 
 
@@ -61,17 +63,19 @@ def without_graphs(runner: Runner) -> Iterator[None]:
 def counting_experts(runner: Runner) -> Iterator[list[tuple[int, int]]]:
     """Run rounds without graphs, noting the live rows and distinct routed experts of each layer."""
     counts: list[tuple[int, int]] = []
-    route = runner.ops.route
+    ops = runner.ops
 
-    def counting(*args: Any) -> Routing:
-        routing = route(*args)
+    def counting(op: Callable[..., Any], *args: Any) -> Any:
+        result = op(*args)
+        routing = result if isinstance(result, Routing) else result[1]
         ids = routing.ids[routing.mix[:, -1] > 0, :-1]
         counts.append((len(ids), len(set(ids.flatten().tolist()))))
-        return routing
+        return result
 
-    vars(runner.ops)["route"] = counting
+    vars(ops).update({name: partial(counting, getattr(ops, name)) for name in _ROUTING})
     try:
         with without_graphs(runner):
             yield counts
     finally:
-        del vars(runner.ops)["route"]
+        for name in _ROUTING:
+            del vars(ops)[name]

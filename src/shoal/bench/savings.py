@@ -47,7 +47,7 @@ def drafter_ring(runner: Runner) -> list[dict[str, Any]]:
     window = min(window, capacity.chunk_tokens)  # the workspace has room for no more
 
     def encoding_ms(rows: int) -> float:
-        with runner._in_workspace():
+        with runner.in_workspace():
             shape = (len(drafter.spec.taps), rows, runner.target.spec.width)
             taps, batch = torch.randn(shape, device=runner.device), _batch(0, rows, runner.device)
             encode = partial(drafter.encode, taps.unbind(), batch, runner.draft_cache.layers)

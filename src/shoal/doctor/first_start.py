@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import json
 import logging
-import os
 import random
 from copy import copy
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -27,8 +23,9 @@ from shoal.kernels.batch import PAGE_TOKENS
 from shoal.kernels.matrix import cdiv
 from shoal.kv.cache import KVCache
 from shoal.progress import Progress
+from shoal.remembered import Remembered
 
-_FORMAT, _MOST_REMEMBERED = 1, 64
+_PASSED = Remembered("kernel-checks.json", version=1, most=64)
 _STAGE = "Checking kernels on this card"
 _LAYERS = 2  # in Laguna, a full layer with a dense MLP and a window layer with experts
 _PAGES = 3  # more rows than a round has, so that prefill's own kernels run
@@ -41,7 +38,7 @@ def check_new_card(runner: Runner, checkpoint: Checkpoint, progress: Progress) -
     if checkpoint.spec.ranks > 1:  # every pass would need the others to make it too
         return
     entry = _entry(runner, checkpoint)
-    if entry in (_remembered() or ()):
+    if json.dumps(entry) in _PASSED.read():
         return
     progress(_STAGE, 0, 1)
     try:
@@ -60,12 +57,12 @@ def check_new_card(runner: Runner, checkpoint: Checkpoint, progress: Progress) -
             f"The kernel {name} gives wrong results on the {entry['card']}: its {finding}. "
             "Run `shoal doctor` and file a bug with its report. --device cpu uses no kernels."
         )
-    _remember(entry)
+    _PASSED.update({json.dumps(entry): "passed"})
 
 
 @torch.inference_mode()
 def compare_first_layers(runner: Runner) -> Comparison:
-    """A prefill and a round of the loaded weights, in forms that warm-up has compiled.
+    """A prefill and two rounds of the loaded weights, in forms that warm-up has compiled.
 
     They use a small cache of their own, inside the workspace, so the memory plan has room for it.
     """
@@ -79,7 +76,7 @@ def compare_first_layers(runner: Runner) -> Comparison:
     short.target.stack.layers = runner.target.stack.layers[:_LAYERS]
     policy = whole.policy._replace(resident_pages=None)
     short.capacity = whole._replace(slots=1, pool_pages=frames, chunk_tokens=tokens, policy=policy)
-    with runner._in_workspace():
+    with runner.in_workspace():
         short.cache = KVCache(short.target.spec, short.capacity, runner.ops, runner.device)
     # Every page of the table is one of those few, so a round far ahead finds cold pages to read.
     short.cache.assign(0, [page % frames for page in range(cdiv(whole.context, PAGE_TOKENS))])
@@ -90,6 +87,7 @@ def compare_first_layers(runner: Runner) -> Comparison:
     with comparison.watching(runner.ops):
         passes.prefill(0, text, 0, tokens)
         passes.round([Span(0, start, drafts)], rows=4, drafts=None)
+        passes.round([Span(0, start, drafts[:1])], rows=1, drafts=None)  # it has kernels of its own
     return comparison
 
 
@@ -105,32 +103,3 @@ def _entry(runner: Runner, checkpoint: Checkpoint) -> dict[str, str]:
         "shoal": __version__,
         "model": hashlib.sha256(model.encode()).hexdigest()[:16],
     }
-
-
-def _path() -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "shoal" / "kernel-checks.json"
-
-
-def _remembered() -> list[Any] | None:
-    """None if the file is of another format, which its own version of shoal may still want."""
-    try:
-        contents = json.loads(_path().read_bytes())
-        return list(contents["passed"]) if contents["format"] == _FORMAT else None
-    except (OSError, RuntimeError, ValueError, LookupError, TypeError):  # absent, or damaged
-        return []
-
-
-def _remember(entry: dict[str, str]) -> None:
-    if (earlier := _remembered()) is None:
-        return
-    contents = {"format": _FORMAT, "passed": [*earlier, entry][-_MOST_REMEMBERED:]}
-    with contextlib.suppress(OSError, RuntimeError):  # then the next start checks again
-        path = _path()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{os.getpid()}")
-        try:
-            partial.write_text(json.dumps(contents, indent=1))
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)

@@ -17,14 +17,14 @@ from shoal.checkpoint.shapes import Shape, draft_shapes, model_shapes
 from shoal.checkpoint.spec import DraftSpec, ExpertsSpec, LayerSpec, ModelSpec, Rope
 from shoal.checkpoint.tensors import Encoding, Extent, StoredTensor
 from shoal.engine.runner import Runner
-from shoal.kernels.batch import Addend
 from shoal.kernels.twins import Twins
 from shoal.kv.capacity import Capacity
 from shoal.models.dflash import DFlash
-from shoal.models.group import ALONE, Group
+from shoal.models.group import ALONE
 from shoal.models.target import Target
 from shoal.models.weights import Weights
 from shoal.progress import silent
+from shoal.ranks.exchange import Unconnected
 
 BLANK = 0  # a token whose embedding is zero, and so are its keys and values in the first layer
 _WORKSPACE_BYTES = 64 * 2**20
@@ -69,13 +69,8 @@ TOYS = (
         paging=False,
         ranked=True,
     ),
-    Toy(16, _E.Q8_0, {"exps": _E.Q5_K, "inp": _E.F16}, selects=False),
+    Toy(16, _E.Q8_0, {"up_exps": _E.Q4_K, "exps": _E.Q5_K, "inp": _E.F16}, selects=False),
 )
-
-
-class _OneRank(Group):
-    def sum(self, ops: Twins, addend: Addend) -> Addend:
-        return Addend(ops.total(addend)[:, None])
 
 
 def runner_for(
@@ -85,7 +80,7 @@ def runner_for(
     with tempfile.TemporaryDirectory(prefix="shoal-") as folder:
         stored = _write(Path(folder, "model"), model_shapes(spec, tied=False), toy)
         weights, dflash = Weights(stored, device), None
-        target = Target(ops, weights, spec, _OneRank() if toy.ranked else ALONE)
+        target = Target(ops, weights, spec, Unconnected(1) if toy.ranked else ALONE)
         weights.read("", silent)
         if toy.drafter:
             plain = replace(toy, encoding=toy.drafter, exceptions={})

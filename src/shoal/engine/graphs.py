@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shoal.engine.workspace import Workspace
+from shoal.kv.pinned import shared_words
 
 if TYPE_CHECKING:
     import numpy as np
@@ -21,7 +22,6 @@ Shape = TypeVar("Shape", bound=Hashable)
 
 class _Captured(NamedTuple):
     graph: torch.cuda.CUDAGraph
-    inputs: NDArray[np.int32]  # pinned: the graph copies these in and the outputs out
     outputs: NDArray[np.int32]
 
 
@@ -45,18 +45,19 @@ class Graphs(Direct[Shape]):
     """Captures the function once for each shape. A run is one launch and one synchronisation."""
 
     def __init__(
-        self, function: Callable[[Shape, Tensor], Tensor], device: torch.device, most_outputs: int,
+        self, function: Callable[[Shape, Tensor], Tensor], device: torch.device, most_words: int,
         workspace: Workspace,
     ) -> None:  # fmt: skip
         super().__init__(function, device)
         self._graphs: dict[Shape, _Captured] = {}
         self._workspace, self._done = workspace, torch.cuda.Event()
-        self._results = torch.empty(most_outputs, dtype=torch.int32, pin_memory=True)
+        self._inputs, self._host_inputs = shared_words(most_words, device)
+        self._results, self._host_results = shared_words(most_words, device)
 
     def start(self, shape: Shape, inputs: Sequence[int]) -> None:
         captured = self._graphs.pop(shape, None) or self._capture(shape, len(inputs))
         self._graphs[shape] = captured  # so the first is the one unused for longest
-        captured.inputs[:] = inputs
+        self._host_inputs[: len(inputs)] = inputs
         captured.graph.replay()
         self._done.record()
         self._outputs = captured.outputs
@@ -67,14 +68,14 @@ class Graphs(Direct[Shape]):
 
     def _capture(self, shape: Shape, size: int) -> _Captured:
         graph = torch.cuda.CUDAGraph()
-        inputs = torch.empty(size, dtype=torch.int32, pin_memory=True)
         with torch.cuda.stream(self._workspace.stream):
             graph.capture_begin(self._workspace.handle, capture_error_mode="relaxed")
             try:
-                on_device = self._function(shape, inputs.to(self._device, non_blocking=True))
-                outputs = self._results[: len(on_device)].copy_(on_device, non_blocking=True)
+                # Kernels make these copies, since a graph waits 5 microseconds for each transfer.
+                results = self._function(shape, self._inputs[:size] + 0)
+                torch.add(results, 0, out=self._results[: len(results)])
             finally:
                 graph.capture_end()
         if len(self._graphs) >= MOST_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
-        return _Captured(graph, inputs.numpy(), outputs.numpy())
+        return _Captured(graph, self._host_results[: len(results)])

@@ -72,7 +72,8 @@ def plan_memory(
         return Capacity(slots, context, frames, min(chunk, context), 0, paging)
 
     def needs(context: int, pages: int | None) -> int:
-        return sum(sizes.parts(capacity(context, pages), encoding).values())
+        lean = not pages or pages <= cdiv(context, PAGE_TOKENS)
+        return sum(sizes.parts(capacity(context, pages), encoding, lean).values())
 
     # A quantised drafter is accepted a little less often, so it gives way only as far as needed.
     for encoding in [None, Encoding.Q8_0, Encoding.Q4_0] if gpu and drafter else [None]:  # noqa: B007
@@ -100,20 +101,24 @@ def plan_memory(
             f"{pages * PAGE_TOKENS:,}. Use --kv-pool {pages * PAGE_TOKENS}, or lower --context."
         )
     chosen = capacity(context, pages)
-    return MemoryPlan(chosen, encoding, sizes.parts(chosen, encoding), sizes.paged_bytes(chosen))
+    with_embedding = sum(sizes.parts(chosen, encoding).values())
+    lean = bool(chosen.policy.resident_pages) or with_embedding > budget
+    parts = sizes.parts(chosen, encoding, lean)
+    return MemoryPlan(chosen, encoding, parts, sizes.paged_bytes(chosen, lean))
 
 
 def with_host_cache(
     plan: MemoryPlan, settings: Settings, free_ram: int, pinnable: int | None = None
 ) -> MemoryPlan:
     """The plan with its cap on the host store, given the RAM that its device parts leave."""
-    if plan.paged_bytes > (room := min(free_ram, pinnable or free_ram)):
+    room = min(free_ram, pinnable or free_ram)
+    if plan.capacity.policy.resident_pages and plan.paged_bytes > room:
         raise ShoalError(
             f"What the GPU has no room for needs {plan.paged_bytes / 2**30:.2f} GiB of pinned RAM, "
             f"and {room / 2**30:.2f} GiB is available. Free some RAM, or keep to what the pool "
             f"holds: {_held_whole(plan)}."
         )
-    asked, free_ram = settings.cache_ram_bytes, free_ram - plan.paged_bytes
+    asked, free_ram = settings.cache_ram_bytes, max(free_ram - plan.paged_bytes, 0)
     if asked and asked > free_ram:
         raise ShoalError(
             f"--cache-ram is {asked / 2**30:.2f} GiB, and {free_ram / 2**30:.2f} GiB of RAM is "

@@ -76,6 +76,16 @@ def describe(spans: Sequence[Span], rows: int, sequences: int) -> list[int]:
     return [*tokens, *dead, *positions, *[-1] * len(dead), *slots, *dead, *depths, *dead, *table]
 
 
+def describe_chunk(span: Span) -> NDArray[np.int32]:
+    """`describe` for one long span, which would take milliseconds in lists."""
+    rows = len(span.tokens)
+    words = np.zeros(Batch.words(rows, 1), np.int32)
+    tokens, positions, slots, depths = words[:-4].reshape(4, -1)[:, :rows]
+    tokens[:], slots[:], depths[:] = span.tokens, span.slot, np.arange(rows)
+    positions[:], words[-4:] = span.start + depths, (0, rows, span.start, span.slot)
+    return words
+
+
 def pack(
     accepted: Tensor, choices: Choices, drafts: Choices | None, alternatives: Choices | None
 ) -> Tensor:

@@ -47,11 +47,11 @@ class Runner:
             (MAX_ROUND_ROWS,), self.sampler.greedy_slot, dtype=torch.int32, device=device
         )
         self.executor = Direct(self.round, device)
-        self._in_workspace: Callable[[], AbstractContextManager[None]] = nullcontext
+        self.in_workspace: Callable[[], AbstractContextManager[None]] = nullcontext
         if device.type == "cuda":
             workspace = Workspace(workspace_bytes, device)
             self.executor = Graphs(self.round, device, rounds.MOST_RESULT_WORDS, workspace)
-            self._in_workspace = workspace.entered
+            self.in_workspace = workspace.entered
             if not target.group.capturable:
                 self.executor = Direct(self.round_without_graph, device)
         self._paused: Flow | None = None
@@ -81,7 +81,7 @@ class Runner:
         return rounds.pack(accepted, choices, drafts, alternatives)
 
     def round_without_graph(self, shape: RoundShape, words: Tensor) -> Tensor:
-        with self._in_workspace():
+        with self.in_workspace():
             return self.round(shape, words)
 
     def shape(
@@ -125,7 +125,7 @@ class Runner:
         # Earlier rows would leave the drafter's rings before anything read them.
         skip = max(0, len(tokens) - self.draft_cache.reach) if drafter else 0
         paused, self._paused = self._paused, None
-        with self._in_workspace():
+        with self.in_workspace():
             batch, tail = self._batch(span), self._batch(Span(slot, start + skip, tokens[skip:]))
             caches = self.cache.for_prefill(slot, start, start + len(tokens), bounded)
             flow = (
@@ -147,7 +147,7 @@ class Runner:
     @torch.inference_mode()
     def calibrate(self, tokens: Sequence[int]) -> None:
         """Call before any request, since it changes how keys are coded."""
-        with self._in_workspace():
+        with self.in_workspace():
             caches = self.cache.for_prefill(0, 0, len(tokens))
             listening = [Calibrating(c) if isinstance(c, InPrefill) else c for c in caches]
             self.target(self._batch(Span(0, 0, tokens)), listening)
@@ -156,16 +156,15 @@ class Runner:
     def logprobs(self, states: Operand, following: Sequence[int]) -> list[float]:
         """The log-probability of the token that follows each row."""
         tokens = torch.tensor(following, device=self.device)[:, None]
-        cuts = list(range(MAX_ROUND_ROWS, len(tokens), MAX_ROUND_ROWS))
-        pieces = zip(states.planes.tensor_split(cuts), tokens.tensor_split(cuts), strict=True)
-        with self._in_workspace():
+        cuts = [slice(row, row + MAX_ROUND_ROWS) for row in range(0, len(tokens), MAX_ROUND_ROWS)]
+        with self.in_workspace():
             scores = [
-                self.target.logits(Operand(planes, states.outliers)).log_softmax(1).gather(1, next_)
-                for planes, next_ in pieces
+                self.target.logits(states.rows(cut)).log_softmax(1).gather(1, tokens[cut])
+                for cut in cuts
             ]
             return torch.cat(scores)[:, 0].tolist()
 
     def _batch(self, span: Span) -> Batch:
         rows = len(span.tokens)
-        words = torch.tensor(rounds.describe([span], rows, 1), dtype=torch.int32)
+        words = torch.from_numpy(rounds.describe_chunk(span))
         return Batch.over(words.to(self.device), rows, rows)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from shoal.checkpoint.contents import Checkpoint, DraftCheckpoint
-from shoal.checkpoint.spec import ModelSpec
+from shoal.checkpoint.spec import DraftSpec, ModelSpec
 from shoal.checkpoint.tensors import Encoding
 from shoal.kernels.batch import MAX_ROUND_ROWS, PAGE_TOKENS
 from shoal.kernels.matrix import cdiv
@@ -22,8 +22,8 @@ from shoal.models.weights import Weights
 CUDA_CONTEXT_BYTES = 640 * 2**20  # taken before free memory can be asked for
 GRAPH_BYTES = 128 * 2**20  # loaded kernels and instantiated graphs
 EXCHANGE_BYTES = 384 * 2**20  # for NCCL's kernels and buffers: an allowance, not a measurement
-_GAPS = 1.08  # on the published shapes, 1.04 is enough and 1.0 is not
-ROUNDING_BYTES = 158 * 2**20  # PyTorch takes memory in blocks of 2 and 20 MiB
+_GAPS = 1.08  # between tensors; a test holds it to a model of the allocator
+ROUNDING_BYTES = 62 * 2**20  # PyTorch takes memory in blocks of 2 and 20 MiB
 _TABLE_BYTES = 2 * 2**20  # for all the tensors that are too small to count
 _BLOCK_BYTES = 2 * 2**20
 _META = torch.device("meta")
@@ -44,11 +44,13 @@ class Sizes:
         )
         self._drafters: dict[Encoding | None, int] = {}
 
-    def parts(self, capacity: Capacity, shrink_to: Encoding | None) -> dict[str, int]:
-        """On the device."""
+    def parts(
+        self, capacity: Capacity, shrink_to: Encoding | None, lean: bool = False
+    ) -> dict[str, int]:
+        """On the device. A `lean` plan leaves the embedding in RAM, unless it is also the head."""
         cache = KVCache(self._spec, capacity, self._ops, _META)
         cold, rings = cache.full.cold, cache.ring_bytes
-        parts = {"weights": self._weights - self._embedding_bytes * cold.all.paging}
+        parts = {"weights": self._weights - self._embedding_bytes * lean}
         if self._drafter:
             parts["drafter"] = self._drafter_bytes(self._drafter, shrink_to)
             rings += KVCache(self._drafter.spec.body, capacity, self._ops, _META).ring_bytes
@@ -63,12 +65,13 @@ class Sizes:
         parts |= {"hot pages": cache.full.hot_bytes + cold.table_bytes, "rings": rings}
         sampler = SamplerState.bytes_for(capacity.slots + 1, self._spec.vocab)
         parts["tables"] = sampler + _TABLE_BYTES * self._gpu
-        return parts | {"workspace": self._workspace(capacity)}
+        drafter = self._drafter.spec if self._drafter else None
+        return parts | {"workspace": workspace_bytes(self._spec, drafter, capacity, self._gpu)}
 
-    def paged_bytes(self, capacity: Capacity) -> int:
-        """On the host: every record, if the pool cannot hold them all, and then the embedding."""
+    def paged_bytes(self, capacity: Capacity, lean: bool) -> int:
+        """On the host: every record, if the pool cannot hold them all, and a lean embedding."""
         cold = KVCache(self._spec, capacity, self._ops, _META).full.cold.all
-        return cold.home.nbytes + self._embedding_bytes if cold.paging else 0
+        return cold.home.nbytes * cold.paging + self._embedding_bytes * lean
 
     def _drafter_bytes(self, drafter: DraftCheckpoint, shrink_to: Encoding | None) -> int:
         if shrink_to not in self._drafters:
@@ -77,29 +80,34 @@ class Sizes:
             self._drafters[shrink_to] = weights.nbytes
         return self._drafters[shrink_to]
 
-    def _workspace(self, capacity: Capacity) -> int:
-        """The larger of what a prefill pass and a round hold at once."""
-        spec, chunk = self._spec, capacity.chunk_tokens
-        row, heads = _row_bytes(spec), max(layer.heads for layer in spec.layers)
-        prefill = chunk * row
-        if self._drafter:
-            windows = [layer.window or chunk for layer in self._drafter.spec.body.layers]
-            tapped = min(chunk, max(windows) + 2 * PAGE_TOKENS)
-            prefill += tapped * 4 * len(self._drafter.spec.taps) * spec.width
-        scanned = 4 * heads * 2 * capacity.context // PAGE_TOKENS
-        logits = 3 * 4 * spec.vocab  # and the sampler's two scores for each token
-        splits = 128 * heads * max(spec.head_dim, 64)
-        rounds = MAX_ROUND_ROWS * (row + max(2 * logits, scanned + splits))
-        return _BLOCK_BYTES * cdiv(int(max(prefill, rounds) * _GAPS), _BLOCK_BYTES)
+
+def workspace_bytes(
+    spec: ModelSpec, drafter: DraftSpec | None, capacity: Capacity, gpu: bool
+) -> int:
+    """The larger of what a prefill pass and a round hold at once."""
+    chunk = capacity.chunk_tokens
+    row, heads = _row_bytes(spec, gpu), max(layer.heads for layer in spec.layers)
+    prefill = chunk * row
+    if drafter:
+        windows = [layer.window or chunk for layer in drafter.body.layers]
+        tapped = min(chunk, max(windows) + 2 * PAGE_TOKENS)
+        prefill += tapped * 4 * len(drafter.taps) * spec.width
+    scanned = 4 * heads * 2 * capacity.context // PAGE_TOKENS
+    logits = 3 * 4 * spec.vocab  # and the sampler's two scores for each token
+    splits = 128 * heads * max(spec.head_dim, 64)
+    rounds = MAX_ROUND_ROWS * (row + max(2 * logits, scanned + splits))
+    return _BLOCK_BYTES * cdiv(int(max(prefill, rounds) * _GAPS), _BLOCK_BYTES)
 
 
-def _row_bytes(spec: ModelSpec) -> int:
+def _row_bytes(spec: ModelSpec, gpu: bool) -> int:
     """A bound on one row's activations: the stream's, the larger kind of block's, and gaps."""
-    heads = max(layer.heads for layer in spec.layers)
-    attention = (5 * heads // 2 + max(SLAB_CHUNKS) * spec.kv_heads) * spec.head_dim
+    heads, part = max(layer.heads for layer in spec.layers), spec.width // 2 if gpu else spec.width
+    attention = (2 * heads + max(SLAB_CHUNKS) * spec.kv_heads) * spec.head_dim
     mlp = max(
-        (layer.experts.chosen + 1 if layer.experts else 1) * (layer.mlp_width + spec.width)
+        (layer.experts.chosen + 1) * (layer.mlp_width + part)
+        if layer.experts
+        else layer.mlp_width + spec.width
         for layer in spec.layers
     )
     exchanged = 3 if spec.ranks > 1 else 0  # a rank's own sum, what it receives, and the total
-    return 4 * (max(attention, mlp) + (4 + exchanged) * spec.width)
+    return 4 * (max(attention, mlp + 3 * spec.width) + (3 + exchanged) * spec.width)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from dataclasses import replace
 from itertools import cycle, islice
 from os import PathLike
 from typing import TYPE_CHECKING
@@ -32,7 +31,7 @@ from shoal.engine.team import SOLO, Team
 from shoal.errors import ShoalError
 from shoal.kernels.batch import PAGE_TOKENS
 from shoal.kernels.twins import Twins
-from shoal.kv import calibration, pinned
+from shoal.kv import calibration
 from shoal.models.dflash import DFlash
 from shoal.models.group import ALONE, Group
 from shoal.models.target import Target
@@ -110,8 +109,15 @@ def load(
     checkpoint: Checkpoint, drafter: DraftCheckpoint | None, plan: MemoryPlan, ops: Twins,
     device: torch.device, progress: Progress = silent, group: Group = ALONE,
 ) -> Runner:  # fmt: skip
-    widen = type(ops) is Twins
-    weights = Weights(checkpoint.tensors, device, widen=widen)
+    widen, gpu = type(ops) is Twins, device.type == "cuda"
+    if gpu:  # PyTorch keeps the block and carves the weights from it, rounding none of them up
+        nbytes = plan.parts["weights"] + plan.parts.get("drafter", 0)
+        torch.empty(nbytes, dtype=torch.uint8, device=device)
+    # A pass reads only its own rows of the embedding, so a short pool has better use for the room.
+    spare = gpu and plan.paged_bytes and "output" in checkpoint.tensors
+    weights = Weights(
+        checkpoint.tensors, device, widen=widen, in_ram=["token_embd"] if spare else []
+    )
     target, dflash = Target(ops, weights, checkpoint.spec, group), None
     if drafter:
         extra = Weights(drafter.tensors, device, widen=widen, shrink_to=plan.shrink_drafter_to)
@@ -119,9 +125,6 @@ def load(
     weights.read("Loading the model", progress)
     if drafter:
         extra.read("Loading the drafter", progress)
-    if plan.paged_bytes and device.type == "cuda" and not target.tied:
-        # A pass reads only its own rows of it, so the pool has a better use for the room.
-        target.embedding = replace(target.embedding, bands=pinned.copy_of(target.embedding.bands))
     torch.cuda.empty_cache()
     return Runner(target, dflash, plan.capacity, device, plan.parts["workspace"])
 

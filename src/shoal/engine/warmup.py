@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from shoal.kernels.launch import Launch
 
 _ALL = MAX_SPAN_ROWS  # drafts: whatever the drafter's block holds
+_TURN_TOKENS = 512  # an agent's turn, by which the kernels for short chunks are timed
 _TURN_BUCKETS = 3  # the shortest chunks, where the time to plan one would show
 
 
@@ -25,28 +26,32 @@ def launches(runner: Runner) -> list[Launch]:
     """A launch of every compiled form of every kernel that this runner can call for."""
     from shoal.kernels.launch import noting
 
-    capacity = runner.capacity
-    kinds = Kinds(True, capacity.policy.reach.selects(capacity.context - 1))
+    capacity, chunk = runner.capacity, runner.capacity.chunk_tokens
+    cold = Kinds(True, capacity.policy.reach.selects(capacity.context - 1))
     with noting() as noted, torch.inference_mode():
-        for rows, sequences, drafts in ((1, 1, 1), (8, 1, _ALL), (16, 1, _ALL), (16, 16, _ALL)):
+        for rows, sequences, drafts in ((1, 1, 1), (16, 16, _ALL), (8, 1, 7), (16, 1, _ALL)):
             shape = runner.shape(rows, sequences, drafts, alternatives=False)
             words = torch.tensor(rounds.describe([], rows, sequences), dtype=torch.int32)
-            runner.round_without_graph(shape._replace(kinds=kinds), words.to(runner.device))
+            for kinds in (cold, Kinds(False, False)) if rows < 16 else (cold,):
+                runner.round_without_graph(shape._replace(kinds=kinds), words.to(runner.device))
         runner.cache.full.cold.follow()
-        chunk = capacity.chunk_tokens
-        tokens = [0] * min(2 * MAX_ROUND_ROWS, chunk)
-        runner.prefill(Span(0, 0, tokens), encodes=True)
         runner.prefill(Span(0, 1, [0]), encodes=True)
-        if capacity.context > chunk:
-            runner.prefill(Span(0, 3 * chunk, tokens), encodes=True)
+        tokens = [0] * min(_TURN_TOKENS, chunk)
+        runner.prefill(Span(0, 3 * chunk * (capacity.context > chunk), tokens), encodes=True)
+        runner.prefill(Span(0, 0, [0] * chunk), encodes=True)
     return noted
 
 
 def warm_up(runner: Runner, progress: Progress) -> None:
     from shoal.kernels.launch import compile_ahead
+    from shoal.kernels.products import listing
     from shoal.kernels.slabs import ROW_BUCKETS
+    from shoal.kernels.tuning import tune
 
-    compile_ahead(launches(runner), progress)
+    with listing() as products:
+        compile_ahead(launches(runner), progress)
+    with torch.inference_mode():
+        tune(products, runner.in_workspace, progress)
     torch.cuda.empty_cache()
     # Prefill goes first, since what a library keeps for good must not lie where a graph writes.
     capacity, reach = runner.capacity, runner.capacity.policy.reach

@@ -6,14 +6,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shoal.kernels.batch import PAGE_TOKENS, Batch, Operand, PagedKV, Queries
+from shoal.kernels.batch import PAGE_TOKENS, Batch, Operand, PagedKV, Projected, Queries
 from shoal.kernels.cold import Partial
 from shoal.kernels.matrix import cdiv
+from shoal.kernels.rope_twin import finished
 
 
 def attend(
-    queries: Queries, kv: PagedKV, window: int | None, causal: bool, batch: Batch
+    queries: Queries | Projected, kv: PagedKV, window: int | None, causal: bool, batch: Batch
 ) -> Operand:
+    queries = finished(queries, batch, kv)
     q, device = queries.heads.float(), kv.pool.device
     out, kv_heads, table = torch.zeros_like(q), kv.pool.shape[1], kv.table.cpu().numpy()
     for first_row, rows, start, slot in batch.spans.tolist():

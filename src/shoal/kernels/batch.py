@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shoal.kernels.matrix import cdiv
+from shoal.kernels.matrix import Experts, Matrix, cdiv
 
 PAGE_TOKENS = 64
 MAX_SPAN_ROWS = 64  # rows that one sequence may have in a round
@@ -21,7 +21,7 @@ OUTLIER_SCALE = 2.0**29  # takes OUTLIER_FROM to float16's least normal number
 class Counters:
     """Hands out zeroed int32 words, so that a whole pass costs one fill."""
 
-    _BLOCK = 16384
+    _BLOCK = 32768
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -72,11 +72,15 @@ class Operand(NamedTuple):
     matmul reads plane 0 only if `outliers` is set, which adds exact zeros to rows that have none.
     Unlike a scale for each row, this needs no reduction across the programs that write a row.
 
-    The twins keep one float32 plane and no flag.
+    For the same reason a norm can be left unfinished: the matmul then divides a row's products by
+    the root of its `squares`' sum over the width.
+
+    The twins keep one float32 plane and nothing else.
     """
 
     planes: Tensor
     outliers: Tensor | None = None
+    squares: Tensor | None = None  # float32 [rows, width / 16]
 
     @staticmethod
     def empty(rows: int, width: int, counters: Counters) -> Operand:
@@ -87,13 +91,20 @@ class Operand(NamedTuple):
         """Float32 [rows, width]."""
         if self.outliers is None:
             return self.planes
-        return self.planes[:, 0].float() * OUTLIER_SCALE + self.planes[:, 1]
+        values = self.planes[:, 0].float() * OUTLIER_SCALE + self.planes[:, 1]
+        if self.squares is None:
+            return values
+        return values * (self.squares.sum(1, keepdim=True) / values.shape[1]).rsqrt()
+
+    def rows(self, which: slice) -> Operand:
+        squares = None if self.squares is None else self.squares[which]
+        return Operand(self.planes[which], self.outliers, squares)
 
 
 class Addend(NamedTuple):
     """What a block adds to the residual stream, as parts that the next kernel sums in order."""
 
-    parts: Tensor  # float32 [rows, parts, width]
+    parts: Tensor  # [rows, parts, width]: float32, or for experts in prefill bfloat16
     mix: Tensor | None = None  # [rows, parts]: each part's weight, where they are experts
 
 
@@ -101,9 +112,18 @@ class WorkList(NamedTuple):
     """Pairs of a row and one of its experts, grouped into items of at most `size` pairs."""
 
     size: int
-    items: Tensor  # [most items, 2]: an expert, and where the item starts among its members
+    items: Tensor  # [places, 2]: 1 + an expert, or 0; and where it starts among the members
     members: Tensor  # [experts + 1, rows]: each expert's pairs, in no particular order
-    counts: Tensor  # [experts + 2]: members of each expert, then the number of items
+    counts: Tensor  # [experts + 2]: members of each expert, then a word of scratch
+
+
+class Scores(NamedTuple):
+    """A router's output, and how to choose from it."""
+
+    logits: Tensor  # partial sums [rows, parts, experts]
+    bias: Tensor  # [experts]: counts in the choice, but not in the mix
+    chosen: int
+    scale: float
 
 
 class Routing(NamedTuple):
@@ -112,6 +132,14 @@ class Routing(NamedTuple):
     ids: Tensor  # int32 [rows, chosen + 1]
     mix: Tensor  # float32 [rows, chosen + 1]; zero in dead rows
     work: WorkList | None = None  # the twins and a lone row need none
+
+
+class Projection(NamedTuple):
+    """A block's last product, not yet taken, so that one kernel can also add it to the stream."""
+
+    weights: Matrix | Experts
+    x: Operand  # for experts, a row for each pair
+    routing: Routing | None = None
 
 
 class PagedKV(NamedTuple):
@@ -131,6 +159,16 @@ class Turns(NamedTuple):
     factors: Tensor  # float32 [rows, 2, head_dim]: cos, and sin with its sign
     rotated: int  # leading channels that have a partner
     interleaved: bool
+
+
+class Projected(NamedTuple):
+    """The attention projection, before head norms and rope."""
+
+    sums: Tensor  # [rows, parts, outputs]: values, keys, `heads` queries, then any gates
+    heads: int
+    gains: Tensor | None  # [2, head_dim]: the head norms of keys and queries
+    eps: float
+    turns: Turns
 
 
 class Queries(NamedTuple):

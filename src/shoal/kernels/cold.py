@@ -21,6 +21,10 @@ NEWCOMER = 0.5  # discounts a page that would have to be fetched, so that equals
 AGEING = 0.99  # stands for a round's age where only recency counts
 
 
+def padded_width(dim: int) -> int:
+    return max(64, 1 << (dim - 1).bit_length())
+
+
 class Reach(NamedTuple):
     """Which pages a row reads, by its position alone. All are counts of pages."""
 
@@ -61,7 +65,7 @@ class Coding(NamedTuple):
     @property
     def width(self) -> int:
         """Channels after rotation."""
-        return max(64, 1 << (self.dim - 1).bit_length())
+        return padded_width(self.dim)
 
     def value_bytes(self, bits: int) -> int:
         return PAGE_TOKENS * self.width * bits // 8 + SCALE_BYTES

@@ -5,8 +5,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from shoal.checkpoint.tensors import Encoding
-from shoal.kernels.batch import Counters, Operand, Routing
+from shoal.kernels.batch import Addend, Batch, Counters, Operand, Projection, Routing, Scores
 from shoal.kernels.matrix import Experts, Linear, Matrix
+from shoal.kernels.norm_twin import add_norm
+from shoal.kernels.routing_twin import route
 from shoal.kernels.tiles import TILE_ROWS
 
 
@@ -48,6 +50,27 @@ def expert_swiglu(
     gate_up: Experts, x: Operand, width: int, routing: Routing, counters: Counters
 ) -> Operand:
     return _gated(expert_matmul(gate_up, x, routing).flatten(0, 1), width)
+
+
+def route_swiglu(
+    gate_up: Experts, x: Operand, width: int, scores: Scores, batch: Batch
+) -> tuple[Operand, Routing]:
+    routing = route(scores, batch)
+    return expert_swiglu(gate_up, x, width, routing, batch.counters), routing
+
+
+def project(projection: Projection) -> Addend:
+    weights, x, routing = projection
+    if isinstance(weights, Matrix):
+        return Addend(matmul([weights], x))
+    assert routing
+    return Addend(expert_matmul(weights, x, routing), routing.mix)
+
+
+def project_onto(
+    stream: Tensor, projection: Projection, gain: Tensor, eps: float, counters: Counters
+) -> tuple[Tensor, Operand]:
+    return add_norm(stream, project(projection), gain, eps, counters)
 
 
 def embed(table: Matrix, tokens: Tensor) -> Tensor:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from shoal.checkpoint.tensors import Encoding
-from shoal.kernels.tiles import TILE_COLUMNS, TILE_ROWS, repack, tile_words, unpack
+from shoal.kernels.tiles import TILE_COLUMNS, TILE_ROWS, block_scales, repack, tile_words, unpack
 
 MAX_PROGRAM_TILES = 16
 FLOAT_TYPES = {
@@ -37,6 +38,8 @@ class Matrix:
     rows: int
     columns: int
     experts: int = 1
+    largest_scales: list[float] = field(default_factory=list)  # one, if quantised and written
+    then: Matrix | None = field(default=None, repr=False)  # the next that a pass reads
 
     @staticmethod
     def zeros(
@@ -63,6 +66,11 @@ class Matrix:
         return self.bands.flatten(0, 1)[: self.rows]
 
     @property
+    def headroom(self) -> int:
+        """Times 2 to this power, every block's scale is under 1."""
+        return min(max(-math.frexp(max(self.largest_scales, default=0))[1], -14), 15)
+
+    @property
     def bands_each(self) -> int:
         return cdiv(self.rows, TILE_ROWS)
 
@@ -78,6 +86,9 @@ class Matrix:
         if encoding.quantised and not self.encoding.quantised:
             bands = unpack(bands, encoding)[:, : self.columns].unflatten(0, (-1, TILE_ROWS))
         self.bands[first_band : first_band + len(bands)] = bands
+        if self.encoding.quantised:  # in place, since the matrix's copies share the list
+            largest = block_scales(bands, encoding).abs().max().item()
+            self.largest_scales[:] = [max([largest, *self.largest_scales])]
 
     def read(self, first_band: int, bands: int) -> Tensor:
         """Float32 weights [16 * bands, columns]."""
@@ -104,7 +115,7 @@ def leading_rows(linear: Linear, rows: int) -> Linear:
     kept = []
     for matrix in linear:
         if rows > 0:
-            kept.append(replace(matrix, rows=min(rows, matrix.rows)))
+            kept.append(replace(matrix, rows=min(rows, matrix.rows), then=None))
         rows -= matrix.rows
     return kept
 

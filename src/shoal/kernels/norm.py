@@ -27,7 +27,7 @@ def _add_norm_kernel(
     if stream is not None:
         x = tl.load(stream + row * width + d, live, 0.0)
     for i in tl.static_range(PARTS):
-        part = tl.load(parts + (row * PARTS + i) * part_stride + d, live, 0.0)
+        part = tl.load(parts + (row * PARTS + i) * part_stride + d, live, 0.0).to(tl.float32)
         if mix is not None:
             weight = tl.load(mix + row * PARTS + i)
             part = tl.where(weight != 0, part * weight, 0.0)  # a dead row's parts are unwritten
@@ -50,7 +50,7 @@ def _launch(
     source = stream if parts is None else parts
     assert source is not None
     width, block = source.shape[-1], triton.next_power_of_2(source.shape[-1])
-    outputs = (out.planes, None, None) if out.outliers is None else (None, *out)
+    outputs = (out.planes, None, None) if out.outliers is None else (None, *out[:2])
     launch(
         _add_norm_kernel, (len(source),), stream, parts, mix, gain, summed, *outputs, eps, width,
         source.stride(-2), out.planes.shape[-1], offset,
@@ -64,7 +64,7 @@ def add_norm(
 ) -> tuple[Tensor, Operand]:
     """The float32 stream [rows, width] plus the addend, and the RMS norm of that sum.
 
-    This is where split matmuls and experts are summed: in a fixed order, and with no atomics.
+    The parts are summed in a fixed order, and with no atomics.
     """
     summed = None if addend is None else torch.empty_like(stream)
     out = Operand.empty(len(stream), len(gain), counters)
@@ -74,7 +74,10 @@ def add_norm(
 
 def total(addend: Addend) -> Tensor:
     """The sum of its parts, in order, as float32 [rows, width]."""
-    out = addend.parts.new_empty(len(addend.parts), addend.parts.shape[-1])
+    parts, mix = addend
+    if mix is None and parts.shape[1] == 1:
+        return parts[:, 0].contiguous()
+    out = parts.new_empty(len(parts), parts.shape[-1], dtype=torch.float32)
     _launch(None, addend, None, 0.0, None, Operand(out))
     return out
 

@@ -10,15 +10,38 @@ import triton.language as tl
 from torch import Tensor
 
 from shoal.kernels import attention, selection
-from shoal.kernels.batch import Batch, Operand, PagedKV, Queries
+from shoal.kernels.batch import Batch, Operand, PagedKV, Projected, Queries
 from shoal.kernels.codes import SCALE_BYTES, as_bf16, load_levels, record_at, scales_of, sizes_of
 from shoal.kernels.cold import ColdKV, Kinds, Reach
 from shoal.kernels.launch import launch
 from shoal.kernels.matrix import cdiv
 from shoal.kernels.primitives import COMPILED, PAGE_TOKENS, dot_bf16
-from shoal.kernels.selection import key_products, load_queries
 
 _SPLITS = 64
+# Added to an int32 under 2**22, these bits make it the float32 _BIAS more, with no conversion.
+_BIAS_BITS, _BIAS = tl.constexpr(0x4B400000), tl.constexpr(12582912.0)
+
+
+@triton.jit
+def _load_queries(
+    levels: tl.tensor, index: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    at = levels + index[:, None] * WIDTH + tl.arange(0, WIDTH // 2)
+    return tl.load(at, live[:, None], 0), tl.load(at + WIDTH // 2, live[:, None], 0)
+
+
+@triton.jit
+def _key_products(
+    q_low: tl.tensor, q_high: tl.tensor, block: tl.tensor, BITS: tl.constexpr
+) -> tl.tensor:
+    """[queries, 64], without the queries' scales or the keys' mean."""
+    WIDTH: tl.constexpr = 2 * q_low.shape[1]
+    low, high = load_levels(block, BITS, WIDTH)
+    scales = tl.load(scales_of(block, BITS, WIDTH) + tl.arange(0, PAGE_TOKENS)).to(tl.float32)
+    sums = tl.full((q_low.shape[0], PAGE_TOKENS), _BIAS_BITS, tl.int32)
+    sums = tl.dot(q_low, low.permute(1, 0), sums, out_dtype=tl.int32)
+    sums = tl.dot(q_high, high.permute(1, 0), sums, out_dtype=tl.int32)
+    return (sums.to(tl.float32, bitcast=True) - _BIAS) * scales[None, :]
 
 
 @triton.jit
@@ -86,7 +109,7 @@ def _cold_kernel(
         q_low, q_high = _load_halves(queries + index * DIM, live[:, None], DIM, HALF)
     else:
         q = tl.load(queries + index[:, None] * DIM + d, live[:, None] & (d < DIM), 0.0)
-        q_low, q_high = load_queries(levels, index, live, WIDTH)
+        q_low, q_high = _load_queries(levels, index, live, WIDTH)
         gain = tl.load(scales + index, live, 0.0)[:, None]
     peak, total = tl.full((BLOCK_M,), -1e30, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
     low, high = tl.zeros((BLOCK_M, HALF), tl.float32), tl.zeros((BLOCK_M, HALF), tl.float32)
@@ -105,7 +128,7 @@ def _cold_kernel(
             block = keys + (kv_head * frames + frame).to(tl.int64) * ENTRY if BITS == 4 else record
             mean = tl.load(scales_of(block, BITS, WIDTH) + PAGE_TOKENS + d).to(tl.float32)
             offset = tl.sum(q.to(tl.float32) * mean, 1)[:, None]
-            scores = (key_products(q_low, q_high, block, BITS) * gain + offset) * SCALE
+            scores = (_key_products(q_low, q_high, block, BITS) * gain + offset) * SCALE
             record += RECORD - PAGE_TOKENS * WIDTH * BITS // 8 - SCALE_BYTES
             v_low, v_high = load_levels(record, BITS, WIDTH)
             v_low, v_high = _as_floats(v_low), _as_floats(v_high)
@@ -139,12 +162,16 @@ def _shape(cold: ColdKV, queries: int) -> tuple[int, int, int]:
 
 
 def attend_paged(
-    queries: Queries, hot: PagedKV, cold: ColdKV, reach: Reach, kinds: Kinds, batch: Batch
-) -> Operand:
+    queries: Queries | Projected, hot: PagedKV, cold: ColdKV, reach: Reach, kinds: Kinds,
+    batch: Batch,
+) -> Operand:  # fmt: skip
     """As `attention.attend`. Marks the cold pages' interest, if the pool is paging."""
+    view = attention.View(reach.tail * PAGE_TOKENS.value, hot=True)
+    if not any(kinds):
+        return attention.attend_in_round(queries, hot, view, batch)
+    queries, near = attention.attend_in_splits(queries, hot, view, batch)
     (rows, heads, dim), bits = queries.heads.shape, cold.coding.bits
     (kv_heads, frames), group = cold.places.shape, heads // len(cold.places)
-    near = attention.attend_hot(queries, hot, reach.tail, batch)
     far = attention.empty_partial(queries, _SPLITS, cold.coding.width)
     reads_codes = kinds.selecting or (kinds.sweeping and bits < 16)
     coded = selection.code_queries(queries.heads, cold) if reads_codes else None
@@ -164,4 +191,4 @@ def attend_paged(
             SCALE=math.log2(math.e) / dim**0.5, HEADS=heads, GROUP=group, **sizes_of(cold),
             SPLITS=_SPLITS, BLOCK_M=block_m, num_warps=warps, num_stages=stages,
         )  # fmt: skip
-    return attention.merge(queries, near, batch, far, reach.cold_from, rotated=bits < 16)
+    return attention.merge(queries, near, batch, far, reach.cold_from, coded=bits < 16)

@@ -8,13 +8,16 @@ from torch.nn import functional
 
 from shoal.kernels import codes_twin, selection_twin
 from shoal.kernels.attention_twin import gated
-from shoal.kernels.batch import PAGE_TOKENS, Batch, Operand, PagedKV, Queries
+from shoal.kernels.batch import PAGE_TOKENS, Batch, Operand, PagedKV, Projected, Queries
 from shoal.kernels.cold import ColdKV, Kinds, Reach
+from shoal.kernels.rope_twin import finished
 
 
 def attend_paged(
-    queries: Queries, hot: PagedKV, cold: ColdKV, reach: Reach, kinds: Kinds, batch: Batch
-) -> Operand:
+    queries: Queries | Projected, hot: PagedKV, cold: ColdKV, reach: Reach, kinds: Kinds,
+    batch: Batch,
+) -> Operand:  # fmt: skip
+    queries = finished(queries, batch, hot)
     q = queries.heads.float()
     out = torch.zeros_like(q)
     for row, rows, start, slot in batch.spans.tolist():

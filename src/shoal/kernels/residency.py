@@ -11,11 +11,21 @@ from torch import Tensor
 from shoal.kernels import cold as layout
 from shoal.kernels.cold import ColdKV, Moves
 from shoal.kernels.launch import launch
-from shoal.kernels.selection import highest, warps_for
 
 DECAY, NEWCOMER = tl.constexpr(layout.DECAY), tl.constexpr(layout.NEWCOMER)
 AGEING = tl.constexpr(layout.AGEING)
 _COPIERS = 4  # for each head: enough to fill the bus
+
+
+@triton.jit
+def _highest(keys: tl.tensor, count: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Marks the `count` highest keys, the earlier of equals."""
+    least = tl.zeros((), tl.int32)
+    for bit in range(BITS):
+        trial = least | 1 << BITS - 1 - bit
+        least = tl.where(tl.sum((keys >= trial).to(tl.int32)) >= count, trial, least)
+    room = count - tl.sum((keys > least).to(tl.int32))
+    return (keys > least) | (keys == least) & (tl.cumsum((keys == least).to(tl.int32)) <= room)
 
 
 @triton.jit(do_not_specialize=["frames", "pool_places"])
@@ -35,7 +45,7 @@ def _admit_kernel(
         score = tl.where(read, 1.0, score * AGEING)
         claim = score
     keys = claim.to(tl.int32, bitcast=True) >> 12 << 1 | resident.to(tl.int32)
-    kept, _ = highest(tl.where(real, keys, -1), pool_places, 20)
+    kept = _highest(tl.where(real, keys, -1), pool_places, 20)
     coming, going = (kept & ~resident).to(tl.int32), (resident & ~kept).to(tl.int32)
     tl.store(wanted + head * pool_places + tl.cumsum(coming) - 1, frame, coming > 0)
     tl.store(freed + head * pool_places + tl.cumsum(going) - 1, place, going > 0)
@@ -73,7 +83,7 @@ def admit(cold: ColdKV, scores: Tensor, ahead: bool, traffic: Tensor, moves: Mov
     block = triton.next_power_of_2(frames)
     launch(
         _admit_kernel, (heads,), cold.places, cold.interest, scores, traffic, *moves, frames,
-        cold.pool.shape[1], AHEAD=ahead, BLOCK=block, num_warps=warps_for(block),
+        cold.pool.shape[1], AHEAD=ahead, BLOCK=block, num_warps=min(max(block // 512, 1), 16),
     )  # fmt: skip
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shoal.kernels.batch import PAGE_TOKENS, Batch, PagedKV, Queries, Turns
+from shoal.kernels.batch import PAGE_TOKENS, Batch, PagedKV, Projected, Queries, Turns
 from shoal.kernels.norm_twin import rms_norm, sum_parts
 
 
@@ -27,12 +27,10 @@ def turns(
     return Turns(torch.stack([cos, sin], 1), 2 * len(frequencies), interleaved)
 
 
-def rope(
-    projected: Tensor, heads: int, gains: Tensor | None, eps: float, turns: Turns, batch: Batch,
-    kv: PagedKV,
-) -> Queries:  # fmt: skip
+def rope(projected: Projected, batch: Batch, kv: PagedKV) -> Queries:
+    sums, heads, gains, eps, turns = projected
     _, kv_heads, _, _, dim = kv.pool.shape
-    summed = sum_parts(projected)
+    summed = sum_parts(sums)
     sizes = [kv_heads * dim, (kv_heads + heads) * dim]
     values, x, gates = summed.split_with_sizes([*sizes, summed.shape[1] - sum(sizes)], 1)
     values, x = values.view(len(x), -1, dim), x.view(len(x), -1, dim)
@@ -54,3 +52,7 @@ def rope(
     index = torch.tensor(entries, dtype=torch.int64, device=x.device)
     kv.pool.flatten(2, 3).index_copy_(2, index, new if len(rows) == len(x) else new[:, :, rows])
     return Queries(x[:, kv_heads:], functional.softplus(gates) if gates.shape[1] else None)
+
+
+def finished(queries: Queries | Projected, batch: Batch, kv: PagedKV) -> Queries:
+    return rope(queries, batch, kv) if isinstance(queries, Projected) else queries

@@ -1,69 +1,49 @@
 """Choosing each row's experts, and grouping the rows by expert."""
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from shoal.kernels import tiling
-from shoal.kernels.batch import Batch, Routing, WorkList
+from shoal.errors import ShoalError
+from shoal.kernels import nvrtc, tiling
+from shoal.kernels.batch import Batch, Routing, Scores, WorkList
 from shoal.kernels.launch import launch
-from shoal.kernels.primitives import sum_parts
+
+_MOST_CHOSEN = 31  # with the shared expert, one for each lane
 
 
-@triton.jit(do_not_specialize=["rows", "item_size"])
-def _route_kernel(
-    logits: tl.tensor, bias: tl.tensor, positions: tl.tensor, ids: tl.tensor, mix: tl.tensor,
-    items: tl.tensor, members: tl.tensor, counts: tl.tensor, rows: tl.tensor,
-    item_size: tl.tensor, part_stride: tl.tensor, scale: tl.tensor,
-    EXPERTS: tl.constexpr, CHOSEN: tl.constexpr, PARTS: tl.constexpr,
-    BLOCK: tl.constexpr, SLOTS: tl.constexpr,
-) -> None:  # fmt: skip
-    row, e, slot = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, SLOTS)
-    alive, first = tl.load(positions + row) >= 0, logits + row * PARTS * part_stride
-    scores = tl.sigmoid(sum_parts(first + e, part_stride, e < EXPERTS, PARTS))
-    # Integers in the floats' order, because a warp finds their maximum in one instruction.
-    keys = (scores + tl.load(bias + e, e < EXPERTS, 0.0)).to(tl.int32, bitcast=True)
-    keys = tl.where(e < EXPERTS, keys ^ (keys >> 31 & 0x7FFFFFFF), -0x7FFFFFFF)
-    chosen, weights = tl.full((SLOTS,), EXPERTS, tl.int32), tl.zeros((SLOTS,), tl.float32)
-    total = 0.0
-    for i in tl.static_range(CHOSEN):
-        best = tl.min(tl.where(keys == tl.max(keys), e, EXPERTS - 1))
-        bits = tl.max(tl.where(e == best, scores.to(tl.int32, bitcast=True), 0))
-        score = bits.to(tl.float32, bitcast=True)
-        chosen, weights = tl.where(slot == i, best, chosen), tl.where(slot == i, score, weights)
-        keys, total = tl.where(e == best, -0x7FFFFFFF, keys), total + score
-    weights = tl.where(slot < CHOSEN, weights * (scale / tl.maximum(total, 1e-30)), 1.0)
-    pair, live = row * (CHOSEN + 1) + slot, slot <= CHOSEN
-    tl.store(ids + pair, chosen, live)
-    tl.store(mix + pair, tl.where(alive, weights, 0.0), live)
-    if counts is not None:
-        live &= alive
-        rank = tl.atomic_add(counts + chosen, 1, live, sem="relaxed")
-        tl.store(members + chosen * rows + rank, pair, live)
-        leads = live & (rank % item_size == 0)
-        item = tl.atomic_add(counts + EXPERTS + 1 + 0 * slot, 1, leads, sem="relaxed")
-        tl.store(items + 2 * item, chosen, leads)
-        tl.store(items + 2 * item + 1, rank, leads)
-
-
-def route(logits: Tensor, bias: Tensor, chosen: int, scale: float, batch: Batch) -> Routing:
-    """Sigmoid routing from partial sums [rows, parts, experts]; ties go to the lower expert.
-
-    Rows join an expert's list by atomics, which needs no sort and no second launch. Their order
-    varies from run to run, but a row's product is the same at any place in an item.
-    """
-    rows, parts, experts = logits.shape
-    ids = logits.new_empty(rows, chosen + 1, dtype=torch.int32)
-    mix, size, work = logits.new_empty(rows, chosen + 1), tiling.item_size(rows), None
+def route(scores: Scores, batch: Batch) -> Routing:
+    """Sigmoid routing. Ties go to the lower expert."""
+    routing, (rows, _, experts) = empty_routing(scores), scores.logits.shape
+    pairs, size, work = routing.ids.numel(), tiling.item_size(rows), None
+    places = min(pairs, pairs // size + experts + 1)
     if rows > 1:
-        most = min(ids.numel(), ids.numel() // size + experts + 1)
-        lists = ids.new_empty(most, 2), ids.new_empty(experts + 1, rows)
-        work = WorkList(size, *lists, batch.counters.take(experts + 2))
+        items, counts = batch.counters.take(2 * places), batch.counters.take(experts + 2)
+        work = WorkList(size, items.view(-1, 2), items.new_empty(experts + 1, rows), counts)
+    # Where every pair can have a place of its own, an item needs no second atomic to find one.
+    constants = {**router_constants(scores), "ITEM_SIZE": size, "PACKED": places < pairs}
     launch(
-        _route_kernel, (rows,), logits, bias, batch.positions, ids, mix,
-        *(work[1:] if work else [None] * 3), rows, size, logits.stride(1), scale,
-        EXPERTS=experts, CHOSEN=chosen, PARTS=parts, BLOCK=triton.next_power_of_2(experts),
-        SLOTS=max(32, triton.next_power_of_2(chosen + 1)), num_warps=1,
+        nvrtc.kernel("route", 256, **constants), (rows,),
+        *router_fields(scores, batch.positions, routing), *(work[1:] if work else [None] * 3),
     )  # fmt: skip
-    return Routing(ids, mix, work)
+    return routing._replace(work=work)
+
+
+def empty_routing(scores: Scores) -> Routing:
+    if scores.chosen > _MOST_CHOSEN:
+        raise ShoalError(
+            f"This model gives each token {scores.chosen} experts, and the GPU kernels at most "
+            f"{_MOST_CHOSEN}. Run it with --device cpu."
+        )
+    mix = scores.logits.new_empty(len(scores.logits), scores.chosen + 1)
+    return Routing(torch.empty_like(mix, dtype=torch.int32), mix)
+
+
+def router_constants(scores: Scores) -> dict[str, nvrtc.Constant]:
+    _, parts, experts = scores.logits.shape
+    return {"EXPERTS": experts, "CHOSEN": scores.chosen, "LOGIT_PARTS": parts}
+
+
+def router_fields(scores: Scores, positions: Tensor, routing: Routing) -> list[nvrtc.Argument]:
+    """`Router` in routing.cuh."""
+    logits, bias, _, scale = scores
+    return [logits, bias, positions, routing.ids, routing.mix, logits.stride(1), float(scale)]

@@ -1,8 +1,10 @@
 """The tile layout: GGUF blocks rearranged, bit for bit, into the order that tensor cores want.
 
 A tile is 16 rows by 256 columns and exactly as large as its GGUF blocks. Its row is `8*half + g`
-and its column `64*c + 32*s + 16*j + 4*t + 2*p + e`, so that a thread of mma.m16n8k16 finds its own
-weights in the words it loads. Offsets below count 32-bit words.
+and its column `64*c + 32*s + 8*t + 4*j + 2*p + e`, so that a thread of mma.m16n8k16 finds its own
+weights in the words it loads, and their 8 activations in one more load.
+
+Offsets below count 32-bit words.
 
     nibbles     512  word [c g t s j], bit 16e + 8p + 4half         all but Q8_0, at offset 0
     Q4_K, Q5_K  512  word [g c]: three 6-bit fields, scales in the low half and mins in the high
@@ -10,7 +12,7 @@ weights in the words it loads. Offsets below count 32-bit words.
                 560  word [g half]: (d, dmin)
     Q5_K        576  word [c g t], bit 16e + 8s + 4j + 2p + half: the fifth bit
     Q6_K        512  word [c g t s], bit 16e + 8j + 4half + 2p: the top two bits
-                768  bytes [c g s half j]: scale + 128
+                768  bytes [c g s half u]: scale + 128, where u = t // 2
                 832  d, [g half]
     Q8_0          0  bytes [p c g t s j e half]: weight + 128
     Q4_0, Q8_0  end  d, [c g s half]
@@ -32,7 +34,7 @@ from shoal.checkpoint.tensors import PACKED_ENCODINGS, Encoding
 TILE_ROWS, TILE_COLUMNS = 16, 256
 
 _AXES = {"g": 8, "c": 4, "t": 4}  # every other axis has two values; "b" is a byte of a float16
-_WEIGHTS = "hgcsjtpe"
+_WEIGHTS = "hgcstjpe"
 
 
 def tile_words(encoding: Encoding) -> int:
@@ -54,6 +56,14 @@ def unpack(tiles: Tensor, encoding: Encoding) -> Tensor:
     n, k, _ = tiles.shape
     weights = _UNPACKERS[encoding](tiles.view(torch.uint8).flatten(0, 1))
     return weights.reshape(n, k, TILE_ROWS, -1).transpose(1, 2).reshape(n * TILE_ROWS, -1)
+
+
+def block_scales(tiles: Tensor, encoding: Encoding) -> Tensor:
+    """A view of the float16 scales d in tiles [n, k, words]."""
+    if encoding in (Encoding.Q4_K, Encoding.Q5_K):
+        return tiles[:, :, 560:576].view(torch.float16)[:, :, ::2]
+    first = 832 if encoding is Encoding.Q6_K else TILE_ROWS * TILE_COLUMNS * encoding.bits // 32
+    return tiles[:, :, first:].view(torch.float16)
 
 
 def _reorder(values: Tensor, source: str, target: str) -> Tensor:
@@ -130,7 +140,7 @@ def _pack_q6_k(blocks: Tensor) -> list[Tensor]:
     return [
         _pack_nibbles(low),
         _join_fields(_reorder(high, _WEIGHTS, "cgtsejhp"), 2),
-        _reorder(blocks[..., 192:208] ^ 128, "hgcsj", "cgshj"),
+        _reorder(blocks[..., 192:208] ^ 128, "hgcsu", "cgshu"),
         blocks[..., 208:].transpose(1, 2),
     ]
 
@@ -138,7 +148,7 @@ def _pack_q6_k(blocks: Tensor) -> list[Tensor]:
 def _unpack_q6_k(tiles: Tensor) -> Tensor:
     high = _reorder(_fields(tiles[:, 2048:3072], 2), "cgtsejhp", _WEIGHTS)
     q = (_unpack_nibbles(tiles) | high << 4).reshape(-1, 16, 16, 16).float() - 32
-    scales = _reorder(tiles[:, 3072:3328], "cgshj", "hgcsj").reshape(-1, 16, 16, 1).float() - 128
+    scales = _reorder(tiles[:, 3072:3328], "cgshu", "hgcsu").reshape(-1, 16, 16, 1).float() - 128
     return _reorder(_halves(tiles[:, 3328:]), "gh", "hg").reshape(-1, 16, 1, 1) * scales * q
 
 

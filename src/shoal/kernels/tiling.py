@@ -1,72 +1,150 @@
-"""Launch shapes for the matmuls, from sweeps on an H100 within an RTX card's shared memory.
+"""Launch shapes for the product kernels, within an RTX card's limits.
 
-Only the number of slabs changes the order of summation, and so a result's bits. Throughout
-decoding it depends on the weights alone.
+All of a problem's candidates give the same bits. The first is the best guess, from an H100, and
+`tuning.py` replaces it with the quickest on the card at hand.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 from shoal.checkpoint.tensors import Encoding
 from shoal.kernels.batch import MAX_ROUND_ROWS
-from shoal.kernels.matrix import Linear, Matrix, cdiv
-from shoal.kernels.tiles import TILE_COLUMNS, tile_words
+from shoal.kernels.matrix import cdiv
+from shoal.kernels.nvrtc import MOST_SHARED_BYTES
 
-_MAX_SLABS = 8
-_WARPS_WANTED = 2048  # to keep a large GPU's memory busy
+ROW_CLASSES = (1, 8, MAX_ROUND_ROWS, 1024, 1 << 30)  # the most rows of each
+_PREFILL_TOKENS = 128
+_FEW_BANDS, _MOST_PARTS = 32, 8
+_ONE_WAVE = 132  # blocks: a large card has a multiprocessor for each
 
 
-class Tiling(NamedTuple):
-    tiles: int  # bands of 16 weight rows in a program
-    chunks: int  # chunks of 64 columns in a loop step
-    tokens: int  # rows of activations in a program
+class Problem(NamedTuple):
+    """What a launch shape may depend on."""
+
+    encodings: tuple[Encoding, Encoding]
+    bands: int  # of one expert, or of the stacked matrices
+    columns: int
+    most_rows: int  # the pass's class
+    routed: bool
+    parts: int
+
+    @property
+    def pieces(self) -> int:
+        """Of a band in one part, at most. A warp sums each from zero."""
+        return cdiv(cdiv(self.columns, 64 if Encoding.F32 in self.encodings else 256), self.parts)
+
+
+class RoundTiling(NamedTuple):
+    bands: int  # in a block
+    warps: int  # which take turns at its pieces
+    groups: int  # of 8 tokens in a block
+    resident: int  # blocks that must fit in a multiprocessor's registers
+    eager: bool  # a piece's activations are loaded with its weights, and not as they are needed
+
+    def blocks(self, bands: int) -> int:
+        return cdiv(bands, self.bands)
+
+    def shared_bytes(self, problem: Problem) -> int:
+        return self.bands * (problem.pieces if self.warps > 1 else 1) * self.groups * 8 * 20 * 4
+
+
+class PrefillTiling(NamedTuple):
+    bands: int  # for each warp
     warps: int
+    groups: int
+    resident: int
     stages: int
+    unrolling: int
+    late: int
 
-    def reading(self, matrix: Matrix) -> tuple[int, int, int]:
-        """How a program reads a matrix: its encoding, words in a tile (0 for floats), chunks."""
-        if matrix.encoding.quantised:
-            return matrix.encoding.number, tile_words(matrix.encoding), self.chunks
-        return matrix.encoding.number, 0, min(self.chunks, 2)
+    def blocks(self, bands: int) -> int:
+        return cdiv(bands, self.bands * self.warps)
+
+    def shared_bytes(self, problem: Problem) -> int:
+        return self.groups * (1024 * self.stages + 64)
+
+
+Tiling = RoundTiling | PrefillTiling
+
+chosen: dict[Problem, Tiling] = {}
+
+
+def tiling_for(problem: Problem) -> Tiling:
+    return chosen.get(problem) or candidates(problem)[0]
+
+
+@cache
+def candidates(problem: Problem) -> list[Tiling]:
+    if problem.most_rows > MAX_ROUND_ROWS:
+        return [*_for_prefill(problem)]
+    groups = 1 if problem.routed or problem.most_rows <= 8 else 2
+    shapes = [
+        RoundTiling(bands, warps, groups, max(1, min(resident // warps, 16)), eager)
+        for bands, most, resident, eager in _for_round(problem)
+        for warps in [cdiv(problem.pieces, cdiv(problem.pieces, most))]
+    ]
+    fitting = [shape for shape in shapes if shape.shared_bytes(problem) <= MOST_SHARED_BYTES]
+    return [*dict.fromkeys(fitting)] or [RoundTiling(1, 1, groups, 8, False)]
+
+
+def _for_round(problem: Problem) -> list[tuple[int, int, int, bool]]:
+    """Bands and at most how many warps in a block, warps in a multiprocessor, and eagerness."""
+    if not all(encoding.quantised for encoding in problem.encodings[: 1 + problem.routed]):
+        return [
+            (1, 6, 12, False),
+            (1, 4, 16, False),
+            (1, 4, 12, True),
+            (1, 8, 16, False),
+            (1, 2, 12, False),
+            (2, 4, 8, False),
+            (2, 2, 8, False),
+            (1, 1, 16, False),
+        ]
+    if problem.bands <= 2 * _ONE_WAVE and not problem.routed:
+        return [(1, 16, 16, False), (1, 16, 16, True), (1, 8, 16, True), (1, 32, 32, False)]
+    return [
+        (1, 4, 20, False), (1, 4, 20, True), (1, 4, 24, False), (1, 4, 28, False),
+        (1, 8, 24, False), (1, 8, 40, False),
+        (2, 4, 16, False), (2, 4, 20, False), (2, 4, 12, True), (2, 8, 16, False),
+        (2, 8, 24, False), (2, 8, 16, True), (2, 2, 16, False),
+        (4, 4, 12, False), (4, 4, 8, True), (4, 8, 16, False), (2, 1, 16, False), (4, 1, 12, False),
+    ]  # fmt: skip
+
+
+def _for_prefill(problem: Problem) -> list[PrefillTiling]:
+    small = PrefillTiling(1, 4, 8, 2, 3, 1, 0)
+    if not problem.routed and problem.bands * min(problem.most_rows, 4096) <= 128 * 1024:
+        return [small]
+    return [
+        PrefillTiling(2, 4, _PREFILL_TOKENS // 8, 2, s, u, late)
+        for s, u in ((3, 1), (4, 4))
+        for late in (0, 1, 2)
+    ]
+
+
+def mixture_tiling(problem: Problem, fanout: int) -> tuple[int, int]:
+    """Warps in a block, and blocks that must fit in a multiprocessor's registers."""
+    if problem.most_rows > 1:
+        return 8, 1
+    pieces, most, resident = (
+        fanout * problem.pieces,
+        *((18, 1) if problem.bands <= _ONE_WAVE else (6, 2)),
+    )
+    return cdiv(pieces, cdiv(pieces, most)), resident
 
 
 def item_size(rows: int) -> int:
     """Rows that share one read of an expert's weights."""
-    return 8 if rows <= MAX_ROUND_ROWS else 64
+    return 8 if rows <= MAX_ROUND_ROWS else _PREFILL_TOKENS
 
 
-def slabs(weights: Linear, rows: int) -> int:
-    """Into how many ranges of columns a product is cut, each with its own partial sum."""
-    if rows > MAX_ROUND_ROWS:
+def parts(bands: int, columns: int, rows: int) -> int:
+    """Into how many ranges of columns a product is cut, so that a router has enough blocks.
+
+    This changes the order of a sum, so throughout decoding it depends on the weights alone.
+    """
+    if rows > MAX_ROUND_ROWS or bands > _FEW_BANDS:
         return 1
-    blocks = cdiv(weights[0].columns, TILE_COLUMNS)
-    wanted = min(_MAX_SLABS, cdiv(_WARPS_WANTED, sum(matrix.bands_each for matrix in weights)))
-    return cdiv(blocks, cdiv(blocks, wanted))
-
-
-def dense_tiling(matrices: Sequence[Matrix], rows: int, slabs: int = 1) -> Tiling:
-    if rows > MAX_ROUND_ROWS:
-        return _prefill_tiling(matrices)
-    if rows <= 8:
-        steps = cdiv(matrices[0].columns, TILE_COLUMNS * slabs)
-        return Tiling(2, 4, 8, 2, 2 if steps == 2 else 3)
-    if all(matrix.encoding.quantised for matrix in matrices):
-        return Tiling(4, 4, 16, 4, 3)
-    return Tiling(2, 4, 16, 2, 3)
-
-
-def expert_tiling(matrices: Sequence[Matrix], rows: int) -> Tiling:
-    if rows > MAX_ROUND_ROWS:
-        return _prefill_tiling(matrices)
-    narrow = matrices[0].columns <= 1024  # then a program needs more bands to be worth starting
-    tiles = 4 if rows > 1 and narrow and all(m.encoding.quantised for m in matrices) else 2
-    return Tiling(tiles, 4, 8, tiles, 3)
-
-
-def _prefill_tiling(matrices: Sequence[Matrix]) -> Tiling:
-    encodings = {matrix.encoding for matrix in matrices}
-    if all(encoding.quantised for encoding in encodings):
-        return Tiling(16, 1, 64, 4, 3)
-    return Tiling(4 if Encoding.F32 in encodings else 8, 1, 64, 4, 3)
+    return max(n for n in range(1, _MOST_PARTS + 1) if cdiv(columns, 256) % n == 0)

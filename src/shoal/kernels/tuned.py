@@ -1,11 +1,21 @@
-"""The Triton kernels as a back end."""
+"""The GPU kernels as a back end."""
 
 import torch
 
 from shoal.kernels.accept import accept, open_blocks
-from shoal.kernels.attention import attend, attend_onward
+from shoal.kernels.attention import attend
+from shoal.kernels.chunk_attention import attend_onward
 from shoal.kernels.codes import expand, seal
-from shoal.kernels.matmul import embed, expert_matmul, expert_swiglu, matmul, swiglu
+from shoal.kernels.matmul import (
+    embed,
+    expert_matmul,
+    expert_swiglu,
+    matmul,
+    project,
+    project_onto,
+    route_swiglu,
+    swiglu,
+)
 from shoal.kernels.norm import add_norm, join, norm, total
 from shoal.kernels.paged_attention import attend_paged
 from shoal.kernels.residency import admit, fetch
@@ -25,6 +35,9 @@ class Tuned(Twins):
     swiglu = staticmethod(swiglu)
     expert_matmul = staticmethod(expert_matmul)
     expert_swiglu = staticmethod(expert_swiglu)
+    route_swiglu = staticmethod(route_swiglu)
+    project = staticmethod(project)
+    project_onto = staticmethod(project_onto)
     embed = staticmethod(embed)
     add_norm = staticmethod(add_norm)
     total = staticmethod(total)

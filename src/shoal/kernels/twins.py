@@ -18,7 +18,7 @@ from shoal.kernels import (
 
 
 class Twins:
-    """Every operation a model or a round needs. `Tuned` has the same ones in Triton."""
+    """Every operation a model or a round needs. `Tuned` has the same ones as kernels."""
 
     kv_type = torch.float32
 
@@ -26,6 +26,9 @@ class Twins:
     swiglu = staticmethod(matmul_twin.swiglu)
     expert_matmul = staticmethod(matmul_twin.expert_matmul)
     expert_swiglu = staticmethod(matmul_twin.expert_swiglu)
+    route_swiglu = staticmethod(matmul_twin.route_swiglu)
+    project = staticmethod(matmul_twin.project)
+    project_onto = staticmethod(matmul_twin.project_onto)
     embed = staticmethod(matmul_twin.embed)
     add_norm = staticmethod(norm_twin.add_norm)
     total = staticmethod(norm_twin.total)

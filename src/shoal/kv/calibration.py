@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from shoal.checkpoint.spec import LayerSpec, Rope
-from shoal.kernels.batch import PAGE_TOKENS, Batch, Operand, PagedKV, Queries
+from shoal.kernels.batch import PAGE_TOKENS, Batch, Operand, PagedKV, Projected, Queries
 from shoal.kernels.twins import Twins
 from shoal.kv.full import InPrefill
 
@@ -71,9 +71,11 @@ class Calibrating(NamedTuple):
     def kv(self) -> PagedKV:
         return self.cache.kv
 
-    def attend(self, ops: Twins, queries: Queries, spec: LayerSpec, batch: Batch) -> Operand:
+    def attend(
+        self, ops: Twins, queries: Queries | Projected, spec: LayerSpec, batch: Batch
+    ) -> Operand:
         keys = self.kv.pool[0, :, 1 : batch.rows // PAGE_TOKENS].float()  # the first stays hot
-        if keys.numel():
+        if isinstance(queries, Queries) and keys.numel():
             q = queries.heads[PAGE_TOKENS:].float().unflatten(1, (len(keys), -1))
             key_power = _over_pairs((keys - keys.mean(2, True)).square().mean((1, 2)), spec.rope)
             query_power = _over_pairs(q.square().mean((0, 2)), spec.rope)

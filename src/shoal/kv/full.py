@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shoal.checkpoint.spec import LayerSpec, ModelSpec
-from shoal.kernels.batch import PAGE_TOKENS, Batch, Operand, PagedKV, Queries
+from shoal.kernels.batch import PAGE_TOKENS, Batch, Operand, PagedKV, Projected, Queries
 from shoal.kernels.cold import ColdKV, Kinds, Reach
 from shoal.kernels.matrix import cdiv
 from shoal.kernels.twins import Twins
@@ -27,7 +27,9 @@ class InRound(NamedTuple):
     reach: Reach
     kinds: Kinds
 
-    def attend(self, ops: Twins, queries: Queries, spec: LayerSpec, batch: Batch) -> Operand:
+    def attend(
+        self, ops: Twins, queries: Queries | Projected, spec: LayerSpec, batch: Batch
+    ) -> Operand:
         return ops.attend_paged(queries, self.kv, self.cold, self.reach, self.kinds, batch)
 
 
@@ -52,8 +54,12 @@ class InPrefill(NamedTuple):
     cold: ColdKV
     chunk: Chunk
 
-    def attend(self, ops: Twins, queries: Queries, spec: LayerSpec, batch: Batch) -> Operand:
+    def attend(
+        self, ops: Twins, queries: Queries | Projected, spec: LayerSpec, batch: Batch
+    ) -> Operand:
         scratch, hot, cold, chunk = self
+        if isinstance(queries, Projected):
+            queries = ops.rope(queries, batch, scratch)
         earlier, (_, kv_heads, _, *page) = None, scratch.pool.shape
         for numbers in chunk.slabs:
             slab = scratch.pool.new_empty(2, kv_heads, len(numbers), *page)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Protocol
 
 from shoal.checkpoint.spec import LayerSpec
-from shoal.kernels.batch import Batch, Operand, PagedKV, Queries
+from shoal.kernels.batch import Batch, Operand, PagedKV, Projected, Queries
 from shoal.kernels.twins import Twins
 
 
@@ -16,5 +16,7 @@ class LayerCache(Protocol):
     def kv(self) -> PagedKV:
         """Where the pass writes its keys and values."""
 
-    def attend(self, ops: Twins, queries: Queries, spec: LayerSpec, batch: Batch) -> Operand:
-        """Call once they are written, and before the next layer writes its own."""
+    def attend(
+        self, ops: Twins, queries: Queries | Projected, spec: LayerSpec, batch: Batch
+    ) -> Operand:
+        """Call before the next layer writes its own. It writes a projected row's itself."""

@@ -5,11 +5,17 @@ from __future__ import annotations
 import ctypes
 import math
 import weakref
+from types import SimpleNamespace
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from shoal.errors import ShoalError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 _PORTABLE_AND_MAPPED = 3
 
@@ -24,20 +30,31 @@ class _Mapped:
             )
         weakref.finalize(self, driver.cuMemFreeHost, host).atexit = False
         driver.cuMemHostGetDevicePointer_v2(ctypes.byref(device), host, 0)
-        self.__cuda_array_interface__ = {
-            "shape": (nbytes,), "typestr": "|u1", "data": (device.value, False), "version": 2,
-        }  # fmt: skip
+        form = {"shape": (nbytes,), "typestr": "|u1"}
+        self.__cuda_array_interface__ = {**form, "data": (device.value, False), "version": 2}
+        self.on_host = {**form, "data": (host.value, False), "version": 3}
 
 
 def host_bytes(shape: tuple[int, ...], device: torch.device) -> Tensor:
     """A uint8 tensor that counts as the device's, though it lies in RAM."""
     if device.type != "cuda":
         return torch.empty(shape, dtype=torch.uint8, device=device)
+    return _mapped(math.prod(shape), device)[0].view(shape)
+
+
+def shared_words(count: int, device: torch.device) -> tuple[Tensor, NDArray[np.int32]]:
+    """The same int32 words as a GPU's kernels see them, and as the host does."""
+    tensor, memory = _mapped(4 * count, device)
+    array = np.asarray(SimpleNamespace(__array_interface__=memory.on_host, owner=memory))
+    return tensor.view(torch.int32), array.view(np.int32)
+
+
+def zeros_like(tensor: Tensor, device: torch.device) -> Tensor:
+    return host_bytes((tensor.nbytes,), device).view(tensor.dtype).view(tensor.shape).zero_()
+
+
+def _mapped(nbytes: int, device: torch.device) -> tuple[Tensor, _Mapped]:
     with torch.cuda.device(device):
         torch.cuda.synchronize()  # makes the device's context current on this thread
-        return torch.as_tensor(_Mapped(math.prod(shape)), device=device).view(shape)
-
-
-def copy_of(tensor: Tensor) -> Tensor:
-    copy = host_bytes((tensor.nbytes,), tensor.device).view(tensor.dtype)
-    return copy.view(tensor.shape).copy_(tensor)
+        memory = _Mapped(nbytes)
+        return torch.as_tensor(memory, device=device), memory

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shoal.checkpoint.spec import LayerSpec
-from shoal.kernels.batch import PAGE_TOKENS, Batch, Operand, PagedKV, Queries
+from shoal.kernels.batch import PAGE_TOKENS, Batch, Operand, PagedKV, Projected, Queries
 from shoal.kernels.matrix import cdiv
 from shoal.kernels.twins import Twins
 from shoal.kv.host import Selection
@@ -22,7 +22,9 @@ class InRing(NamedTuple):
     kv: PagedKV
     keep: Tensor | None = None  # [2, pages]: scratch pages, and the ring pages they belong in
 
-    def attend(self, ops: Twins, queries: Queries, spec: LayerSpec, batch: Batch) -> Operand:
+    def attend(
+        self, ops: Twins, queries: Queries | Projected, spec: LayerSpec, batch: Batch
+    ) -> Operand:
         attended = ops.attend(queries, self.kv, spec.window, spec.causal, batch)
         self.settle()
         return attended

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from shoal.kernels.batch import Addend
+from shoal.kernels.batch import Counters, Operand, Projection
 from shoal.kernels.twins import Twins
 
 
@@ -13,9 +13,12 @@ class Group:
 
     capturable = True  # whether a CUDA graph can hold its exchanges
 
-    def sum(self, ops: Twins, addend: Addend) -> Addend:
-        """What a block adds to the stream, from what this rank's share of it adds."""
-        return addend
+    def project_onto(
+        self, ops: Twins, stream: Tensor, own: Projection, gain: Tensor, eps: float,
+        counters: Counters,
+    ) -> tuple[Tensor, Operand]:  # fmt: skip
+        """The stream plus what every rank's share of a block adds, and the norm of that."""
+        return ops.project_onto(stream, own, gain, eps, counters)
 
     def join(self, logits: Tensor) -> Tensor:
         """[rows, vocab], from this rank's share of the vocabulary."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from shoal.checkpoint.spec import ExpertsSpec, LayerSpec, ModelSpec, Rope
-from shoal.kernels.batch import Addend, Batch, Operand, Turns
-from shoal.kernels.matrix import Experts, leading_rows
+from shoal.kernels.batch import Batch, Operand, Projected, Projection, Queries, Scores, Turns
+from shoal.kernels.matrix import Experts, Linear, Matrix, leading_rows
 from shoal.kernels.twins import Twins
 from shoal.kv.layer import LayerCache
 from shoal.models.group import Group
@@ -27,24 +27,30 @@ class Attention:
         projections = ["v", "k", "q", "gate"] if model.gated else ["v", "k", "q"]
         self.project = weights.linear(*(f"{name}.attn_{p}" for p in projections))
         self.project_kv = leading_rows(self.project, 2 * model.kv_heads * model.head_dim)
-        self.output = weights.linear(f"{name}.attn_output")
+        self.output = weights.matrix(f"{name}.attn_output")
         self.head_norms = None
         if model.head_norms:
             self.head_norms = weights.vectors(f"{name}.attn_k_norm", f"{name}.attn_q_norm")
 
-    def __call__(self, a: Operand, turns: Turns, batch: Batch, cache: LayerCache) -> Addend:
-        ops, spec = self.ops, self.spec
-        projected = ops.matmul(self.project, a)
-        queries = ops.rope(projected, spec.heads, self.head_norms, self.eps, turns, batch, cache.kv)
-        del projected  # in prefill it is the layer's largest tensor
-        attended = cache.attend(ops, queries, spec, batch)
-        del queries
-        return Addend(ops.matmul(self.output, attended))
+    def __call__(self, a: Operand, turns: Turns, batch: Batch, cache: LayerCache) -> Projection:
+        queries: Queries | Projected
+        queries = self._projected(self.project, self.spec.heads, a, turns)
+        if batch.rows > 1:  # for a lone row, attention does this too
+            queries = self.ops.rope(queries, batch, cache.kv)
+        return Projection(self.output, cache.attend(self.ops, queries, self.spec, batch))
 
     def remember(self, a: Operand, turns: Turns, batch: Batch, cache: LayerCache) -> None:
         """Cache keys and values without attending."""
-        projected = self.ops.matmul(self.project_kv, a)
-        self.ops.rope(projected, 0, self.head_norms, self.eps, turns, batch, cache.kv)
+        self.ops.rope(self._projected(self.project_kv, 0, a, turns), batch, cache.kv)
+
+    def _projected(self, weights: Linear, heads: int, a: Operand, turns: Turns) -> Projected:
+        return Projected(self.ops.matmul(weights, a), heads, self.head_norms, self.eps, turns)
+
+    def precede(self, following: Matrix) -> Matrix:
+        """Tell each matrix which is read after it, and give the one that is read first."""
+        self.output = replace(self.output, then=following)
+        self.project = [replace(self.project[0], then=self.output), *self.project[1:]]
+        return max(self.project, key=lambda matrix: matrix.rows)
 
 
 class DenseMLP:
@@ -53,9 +59,9 @@ class DenseMLP:
         gate, up = f"{name}.ffn_gate", f"{name}.ffn_up"
         groups = [(gate, up)] if weights.alike(gate, up) else [(gate,), (up,)]
         self.gate_up = [weights.matrix(*group) for group in groups]
-        self.down = weights.linear(f"{name}.ffn_down")
+        self.down = weights.matrix(f"{name}.ffn_down")
 
-    def __call__(self, b: Operand, batch: Batch) -> Addend:
+    def __call__(self, b: Operand, batch: Batch) -> Projection:
         ops = self.ops
         if len(self.gate_up) == 1:
             hidden = ops.swiglu(self.gate_up[0], b, self.width, batch.counters)
@@ -63,7 +69,12 @@ class DenseMLP:
             hidden = _gate_apart(
                 ops, [ops.matmul([m], b, split=False) for m in self.gate_up], batch
             )
-        return Addend(ops.matmul(self.down, hidden))
+        return Projection(self.down, hidden)
+
+    def precede(self, following: Matrix | None) -> Matrix:
+        self.down = replace(self.down, then=following)
+        self.gate_up[-1] = replace(self.gate_up[-1], then=self.down)
+        return self.gate_up[0]
 
 
 class ExpertMLP:
@@ -84,16 +95,27 @@ class ExpertMLP:
         self.gate_up = [experts("gate", "up")] if alike else [experts("gate"), experts("up")]
         self.down = experts("down")
 
-    def __call__(self, b: Operand, batch: Batch) -> Addend:
+    def __call__(self, b: Operand, batch: Batch) -> Projection:
         ops, spec = self.ops, self.spec
-        routing = ops.route(ops.matmul(self.router, b), self.bias, spec.chosen, spec.scale, batch)
-        if len(self.gate_up) == 1:
-            hidden = ops.expert_swiglu(self.gate_up[0], b, self.width, routing, batch.counters)
+        scores = Scores(ops.matmul(self.router, b), self.bias, spec.chosen, spec.scale)
+        if len(self.gate_up) == 2:
+            routing = ops.route(scores, batch)
+            products = [ops.expert_matmul(m, b, routing) for m in self.gate_up]
+            hidden = _gate_apart(ops, products, batch)
+        elif batch.rows == 1:
+            hidden, routing = ops.route_swiglu(self.gate_up[0], b, self.width, scores, batch)
         else:
-            hidden = _gate_apart(
-                ops, [ops.expert_matmul(m, b, routing) for m in self.gate_up], batch
-            )
-        return Addend(ops.expert_matmul(self.down, hidden, routing), routing.mix)
+            routing = ops.route(scores, batch)
+            hidden = ops.expert_swiglu(self.gate_up[0], b, self.width, routing, batch.counters)
+        return Projection(self.down, hidden, routing)
+
+    def precede(self, following: Matrix | None) -> Matrix:
+        def linked(experts: Experts, then: Matrix | None) -> Experts:
+            return replace(experts, routed=replace(experts.routed, then=then))
+
+        self.down = linked(self.down, following)
+        self.gate_up[-1] = linked(self.gate_up[-1], self.down.routed)
+        return self.router[0]
 
 
 def _gate_apart(ops: Twins, products: Sequence[Tensor], batch: Batch) -> Operand:
@@ -129,8 +151,8 @@ class Flow:
     def to(self, device: torch.device) -> Flow:
         """Does not wait for a GPU, so a copy on the host is good only for copying back."""
         move = partial(Tensor.to, device=device, non_blocking=True)
-        planes, outliers = self.normed
-        normed = Operand(move(planes), None if outliers is None else move(outliers))
+        planes, *rest = self.normed
+        normed = Operand(move(planes), *(None if t is None else move(t) for t in rest))
         return Flow(self.layer, move(self.x), normed, {i: move(x) for i, x in self.tapped.items()})
 
 
@@ -140,6 +162,9 @@ class Stack:
     def __init__(self, ops: Twins, weights: Weights, spec: ModelSpec, group: Group) -> None:
         self.ops, self.spec, self.group = ops, spec, group
         self.layers = [Layer(ops, weights, f"blk.{i}", spec, s) for i, s in enumerate(spec.layers)]
+        following = None
+        for layer in reversed(self.layers):
+            following = layer.attention.precede(layer.mlp.precede(following))
         final_norm = weights.vector("output_norm")
         self._norms = [*(layer.attention_norm for layer in self.layers), final_norm]
         self._frequencies = {
@@ -170,9 +195,10 @@ class Stack:
         self, flow: Flow, layers: int, batch: Batch, caches: Sequence[LayerCache],
         taps: Sequence[int], first_tapped_row: int = 0,
     ) -> None:  # fmt: skip
-        def add(added: Addend, gain: Tensor) -> None:
-            flow.x, flow.normed = self.ops.add_norm(
-                flow.x, self.group.sum(self.ops, added), gain, self.spec.eps, batch.counters
+        def add(added: Projection, gain: Tensor) -> None:
+            del flow.normed  # in prefill, this is when the workspace is fullest
+            flow.x, flow.normed = self.group.project_onto(
+                self.ops, flow.x, added, gain, self.spec.eps, batch.counters
             )
 
         turns = self.turns(batch)

@@ -6,6 +6,7 @@ import os
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from torch import Tensor
 from shoal.checkpoint.tensors import Encoding, StoredTensor, stacked
 from shoal.kernels.matrix import FLOAT_TYPES, Linear, Matrix, cdiv, interleave, quantise
 from shoal.kernels.tiles import TILE_ROWS
+from shoal.kv import pinned
 from shoal.progress import Progress
 
 _PIECE_BYTES = 32 * 2**20
@@ -35,10 +37,13 @@ class Weights:
 
     def __init__(
         self, tensors: Mapping[str, StoredTensor], device: torch.device, *,
-        widen: bool = False, shrink_to: Encoding | None = None,
+        widen: bool = False, shrink_to: Encoding | None = None, in_ram: Sequence[str] = (),
     ) -> None:  # fmt: skip
-        """`widen` keeps all but experts in float32; `shrink_to` quantises float matrices."""
-        self.device, self.nbytes = device, 0
+        """`widen` keeps all but experts in float32; `shrink_to` quantises float matrices.
+
+        The matrices named by `in_ram` stay in pinned memory, where kernels can read them.
+        """
+        self.device, self.nbytes, self._in_ram = device, 0, in_ram
         self._tensors, self._widen, self._shrink_to = tensors, widen, shrink_to
         self._pieces: list[_Piece] = []
 
@@ -55,13 +60,13 @@ class Weights:
         self.nbytes += rows.nbytes
         for row, tensor in zip(rows, stored if self.device.type != "meta" else (), strict=False):
             band = Matrix.zeros(Encoding.F32, 1, len(row), 1, row.device)
-            band.write(0, _padded(_read(tensor, pinned=False), TILE_ROWS), tensor.encoding)
+            band.write(0, _padded(_read(tensor, pin=False), TILE_ROWS), tensor.encoding)
             row.copy_(band.floats[0])
         return rows.to(self.device)
 
     def matrix(self, *names: str) -> Matrix:
         """One matrix, or a gate and an up of one encoding with their rows interleaved."""
-        return self._allocate([self._tensors[name] for name in names])
+        return self._allocate([self._tensors[name] for name in names], names[0] in self._in_ram)
 
     def linear(self, *names: str) -> Linear:
         """Matrices that read the same input, stacked so that one launch serves them."""
@@ -90,7 +95,7 @@ class Weights:
             progress(stage, done, total)
         self._pieces.clear()
 
-    def _allocate(self, sources: Sequence[StoredTensor]) -> Matrix:
+    def _allocate(self, sources: Sequence[StoredTensor], in_ram: bool = False) -> Matrix:
         first, encoding = sources[0], sources[0].encoding
         *_, rows, columns = first.shape
         experts, band_rows = first.rows // rows, TILE_ROWS // len(sources)
@@ -99,6 +104,9 @@ class Weights:
         held_rows = rows if len(sources) == 1 else cdiv(rows, band_rows) * TILE_ROWS
         if self._widen and experts == 1 and encoding is not self._shrink_to:
             matrix = Matrix.widened(held_rows, columns, self.device)
+        elif in_ram:
+            matrix = Matrix.zeros(encoding, held_rows, columns, experts, torch.device("meta"))
+            matrix = replace(matrix, bands=pinned.zeros_like(matrix.bands, self.device))
         else:
             matrix = Matrix.zeros(encoding, held_rows, columns, experts, self.device)
         self.nbytes += matrix.bands.nbytes
@@ -118,7 +126,7 @@ class Weights:
             gpu = self.device.type == "cuda"
             # A new thread is on card 0, where a CUDA call could make a context at another's cost.
             with torch.cuda.device(self.device if gpu else -1):
-                return piece, [_read(s, pinned=gpu) for s in piece.sources]
+                return piece, [_read(s, pin=gpu) for s in piece.sources]
 
         pending: deque[Future[tuple[_Piece, list[Tensor]]]] = deque()
         with ThreadPoolExecutor(_READERS) as pool:
@@ -130,8 +138,8 @@ class Weights:
                 yield pending.popleft().result()
 
 
-def _read(stored: StoredTensor, *, pinned: bool) -> Tensor:
-    data = torch.empty(stored.nbytes, dtype=torch.uint8, pin_memory=pinned)
+def _read(stored: StoredTensor, *, pin: bool) -> Tensor:
+    data = torch.empty(stored.nbytes, dtype=torch.uint8, pin_memory=pin)
     stored.read_into(data.numpy().data)
     return data.view(stored.rows, -1)
 

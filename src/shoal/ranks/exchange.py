@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shoal.kernels.batch import MAX_ROUND_ROWS, Addend
+from shoal.kernels.batch import MAX_ROUND_ROWS, Addend, Counters, Operand, Projection
 from shoal.kernels.twins import Twins
 from shoal.models.group import Group
 
@@ -23,9 +23,12 @@ class Exchange(Group):
     def __init__(self, ranks: int, on_step: Callable[[], None] = lambda: None) -> None:
         self._ranks, self._on_step = ranks, on_step
 
-    def sum(self, ops: Twins, addend: Addend) -> Addend:
-        own = ops.total(addend)
-        return Addend(self.add(own).view(len(own), 1, -1))
+    def project_onto(
+        self, ops: Twins, stream: Tensor, own: Projection, gain: Tensor, eps: float,
+        counters: Counters,
+    ) -> tuple[Tensor, Operand]:  # fmt: skip
+        added = self.add(ops.total(ops.project(own)))
+        return ops.add_norm(stream, Addend(added[:, None]), gain, eps, counters)
 
     def join(self, logits: Tensor) -> Tensor:
         return self._gather(logits.contiguous()).transpose(0, 1).flatten(1)

@@ -1,0 +1,167 @@
+// The instructions that plain C++ cannot ask for. All are sm_80's. Tests emulate this one file.
+#pragma once
+
+using word = unsigned int;
+using half = unsigned short;  // the bits of a float16
+
+#define DEVICE __device__ __forceinline__
+
+DEVICE void* shared_memory() {
+    extern __shared__ uint4 memory[];
+    return memory;
+}
+
+// Does nothing, but the assembler moves no instruction past it. Left to itself, it holds a load
+// back until shortly before its use.
+DEVICE void keep_order() { asm volatile("pmevent 0;" ::: "memory"); }
+
+DEVICE word load(const word* at) {
+    word v;
+    asm volatile("ld.global.b32 %0,[%1];" : "=r"(v) : "l"(at));
+    return v;
+}
+
+DEVICE uint2 load2(const word* at) {
+    uint2 v;
+    asm volatile("ld.global.v2.b32 {%0,%1},[%2];" : "=r"(v.x), "=r"(v.y) : "l"(at));
+    return v;
+}
+
+// For weights, which are read once and so should not push activations out of L1.
+DEVICE uint4 stream4(const word* at) {
+    uint4 v;
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.b32 {%0,%1,%2,%3},[%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(at));
+    return v;
+}
+
+// The same value, but what follows from it is no longer hoisted out of a loop that seldom repeats.
+DEVICE word unhoisted(word v) {
+    asm volatile("" : "+r"(v));
+    return v;
+}
+
+DEVICE void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+
+// Starts copying 16 bytes to shared memory, or zeros if they are not `present`.
+DEVICE void copy_async(void* to, const void* from, bool present) {
+    asm volatile(
+        "cp.async.cg.shared.global [%0],[%1],16,%2;" ::"r"((word)__cvta_generic_to_shared(to)),
+        "l"(from), "r"(present ? 16 : 0)
+    );
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
+
+template <int LATEST>
+DEVICE void await_copies_except() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(LATEST) : "memory");
+}
+
+// Counts a block in, and gives how many came before. Their writes can then be read.
+DEVICE int arrive(int* counter) {
+    int before;
+    asm volatile("atom.acq_rel.gpu.global.add.s32 %0,[%1],1;"
+                 : "=r"(before)
+                 : "l"(counter)
+                 : "memory");
+    return before;
+}
+
+DEVICE float power_of_two(float x) {
+    asm("ex2.approx.ftz.f32 %0,%0;" : "+f"(x));
+    return x;
+}
+
+DEVICE float log_two(float x) {
+    asm("lg2.approx.ftz.f32 %0,%0;" : "+f"(x));
+    return x;
+}
+
+// Four 8 by 8 matrices of 16-bit numbers from shared memory. Each lane points at one row.
+DEVICE void load_matrices(word (&v)[4], const half* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3},[%4];"
+                 : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
+                 : "r"((word)__cvta_generic_to_shared(row)));
+}
+
+DEVICE void load_transposed(word (&v)[4], const half* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3},[%4];"
+                 : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
+                 : "r"((word)__cvta_generic_to_shared(row)));
+}
+
+DEVICE word and_or(word a, word mask, word b) {
+    word v;
+    asm("lop3.b32 %0,%1,%2,%3,0xEA;" : "=r"(v) : "r"(a), "r"(mask), "r"(b));
+    return v;
+}
+
+// On pairs of float16.
+DEVICE word fma2(word a, word b, word c) {
+    word v;
+    asm("fma.rn.f16x2 %0,%1,%2,%3;" : "=r"(v) : "r"(a), "r"(b), "r"(c));
+    return v;
+}
+
+// (low, high) -> (low, low), (high, high); free, as an operand swizzle of the next FMA.
+DEVICE uint2 spread(word pair) {
+    uint2 v;
+    asm("{.reg .f16 l,h; mov.b32 {l,h},%2; mov.b32 %0,{l,l}; mov.b32 %1,{h,h};}"
+        : "=r"(v.x), "=r"(v.y)
+        : "r"(pair));
+    return v;
+}
+
+DEVICE float2 widen(word pair) {
+    float2 v;
+    asm("{.reg .f16 l,h; mov.b32 {l,h},%2; cvt.f32.f16 %0,l; cvt.f32.f16 %1,h;}"
+        : "=f"(v.x), "=f"(v.y)
+        : "r"(pair));
+    return v;
+}
+
+DEVICE word as_float16s(float low, float high) {
+    word v;
+    asm("cvt.rn.f16x2.f32 %0,%1,%2;" : "=r"(v) : "f"(high), "f"(low));
+    return v;
+}
+
+DEVICE word as_bfloat16s(float low, float high) {
+    word v;
+    asm("cvt.rn.bf16x2.f32 %0,%1,%2;" : "=r"(v) : "f"(high), "f"(low));
+    return v;
+}
+
+// acc[16, 8] += a[16, 16] b[16, 8]
+DEVICE void mma_float16(float (&acc)[4], const word (&a)[4], word b0, word b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},"
+        "{%0,%1,%2,%3};"
+        : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+DEVICE void mma_bfloat16(float (&acc)[4], const word (&a)[4], word b0, word b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},"
+        "{%0,%1,%2,%3};"
+        : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// acc[16, 8] += a[16, 32] b[32, 8]
+DEVICE void mma_int8(int (&acc)[4], const word (&a)[4], word b0, word b1) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},"
+        "{%0,%1,%2,%3};"
+        : "+r"(acc[0]), "+r"(acc[1]), "+r"(acc[2]), "+r"(acc[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// acc[16, 8] += a[16, 8] b[8, 8]
+DEVICE void mma_tf32(float (&acc)[4], const word (&a)[4], float2 b) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},"
+        "{%0,%1,%2,%3};"
+        : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(__float_as_uint(b.x)),
+          "r"(__float_as_uint(b.y)));
+}

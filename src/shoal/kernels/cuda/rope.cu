@@ -1,0 +1,13 @@
+// A block finishes one KV head of one row. Grid: KV heads, rows.
+#include <rope.cuh>
+
+struct Arguments {
+    PagedKV kv;
+    half* queries;
+    float* gates;
+    Rope rope;
+};
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS) rope(const Arguments a) {
+    a.rope.apply(blockIdx.y, blockIdx.x, a.kv, a.queries, a.gates, [] {});
+}

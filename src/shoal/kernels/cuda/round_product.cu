@@ -1,0 +1,153 @@
+// A round's product with a matrix, two stacked ones, or each of its experts.
+//
+// A block has BANDS bands and 8 GROUPS tokens, and its WARPS warps take turns at the pieces.
+// Grid: blocks of bands, then blocks of rows or work items, then PARTS ranges of columns.
+#include <round.cuh>
+
+constexpr int THREADS = 32 * WARPS, TOKENS = 8 * GROUPS;
+constexpr int TURNS = (16 * TOKENS + THREADS - 1) / THREADS;  // tokens that a thread finishes
+
+// Completes the norm that a StreamEnding began.
+struct Norm {
+    static constexpr int SQUARES = (COLUMNS + 15) / 16;
+    float squares[(SQUARES + 15) / 16];
+
+    DEVICE void load(const Arguments& a, word row) {
+        UNROLLED for (int i = 0; i < SQUARES; i += 16) {
+            bool present = SQUARES % 16 == 0 || i + lane_n() < SQUARES;
+            squares[i / 16] = present ? early(a.x.squares + (row * SQUARES + lane_n()) + i) : 0;
+        }
+    }
+
+    DEVICE float scale() const {
+        float total = 0;
+        UNROLLED for (float some : squares) total += some;
+        return rsqrtf(sum_of<16>(total) * (1.0f / COLUMNS));
+    }
+};
+
+// One token's outputs in the block's bands. What it needs is loaded while the weights arrive.
+struct Token {
+    word row;
+    Norm norm;
+    StreamEnding endings[BANDS];
+    float sums[BANDS];
+
+    DEVICE void load(const Arguments& a, word own_row, int band) {
+        row = own_row;
+        if (NORMS) norm.load(a, row / FANOUT);
+        UNROLLED for (int b = 0; b < (ENDING == STREAM ? BANDS : 0); b++)
+            endings[b].load(a, row, 16 * (band + b) + lane_n());
+    }
+
+    DEVICE void finish(const Arguments& a, bool live, int band, int offset, int outputs) const {
+        float scale = NORMS ? norm.scale() : 1;
+        UNROLLED for (int b = 0; b < BANDS; b++) {
+            float value = __fmul_rn(sums[b], scale);
+            int n = 16 * (band + b) + lane_n();
+            if (ENDING == STREAM) {
+                endings[b].finish(a, row, n, live, value);
+            } else if (ENDING == SWIGLU) {
+                value = swiglu(value, __shfl_xor_sync(ALL_LANES, value, 8)), n -= 8 * (band + b);
+                if (live && lane_n() < 8 && n < OUT_STRIDE)
+                    a.made.store(2 * row * OUT_STRIDE + n, OUT_STRIDE, {value});
+            } else if (live && n < outputs) {
+                a.out[(row * PARTS + blockIdx.z) * OUT_STRIDE + offset + n] = value;
+            }
+        }
+    }
+};
+
+template <template <int> class Encoding>
+DEVICE void product(
+    const Arguments& a, Item& item, Matrix matrix, word own_band, int band, int offset, int outputs
+) {
+    using P = Piece<Encoding>;
+    constexpr int PIECES = (P::COUNT + PARTS - 1) / PARTS, KEPT = WARPS > 1 ? PIECES : 1;
+    constexpr int MOST = (PIECES + WARPS - 1) / WARPS;  // for a warp
+    constexpr bool EVEN = P::COUNT % (PARTS * WARPS) == 0;
+    auto kept = (float (*)[KEPT][TOKENS][20])shared_memory();  // padded against bank conflicts
+    word begin = PARTS > 1 ? blockIdx.z * PIECES : 0, end = min((int)begin + PIECES, P::COUNT);
+    const word* weights = matrix.bands + (unsigned long long)own_band * P::Weights::BAND_WORDS;
+
+    Token tokens[TURNS] = {};
+    word outliers;
+    auto token_of = [](int turn) -> int { return (threadIdx.x + turn * THREADS) / 16; };
+    // By whole warps, since their lanes exchange values.
+    auto finishes = [&](int turn) { return token_of(turn) / 2 * 2 < min(item.count, TOKENS); };
+
+    auto add = [&](int plane, word first) {
+        P piece;
+        auto exists = [&](int turn) { return turn < MOST && (EVEN || first + turn * WARPS < end); };
+        if (exists(0)) piece.load_weights(weights, first);
+        keep_order();
+        if (plane) item.count_rows(a);
+        const half* rows[GROUPS];
+        UNROLLED for (int group = 0; group < GROUPS; group++)
+            rows[group] = a.x.planes + item.row(a, 8 * group + lane_g()) / FANOUT * 2 * COLUMNS +
+                          plane * COLUMNS;
+        if (EAGER && exists(0)) piece.load_rows(rows, first);
+        if (plane) outliers = load((const word*)a.x.outliers);
+        UNROLLED for (int turn = 0; turn < TURNS; turn++) {
+            word row = item.row(a, token_of(turn));
+            if (plane && finishes(turn)) tokens[turn].load(a, row, band);
+        }
+        keep_order();
+        ROLLED for (int turn = 0; turn < MOST; turn++) {
+            if (!exists(turn)) break;
+            word own = first + turn * WARPS;
+            if (!EAGER) piece.load_rows(rows, own);
+            piece.multiply(matrix.headroom, [&](int b, word token, word n, float sum) {
+                float& to = kept[b][WARPS > 1 ? own - begin : 0][token][n];
+                to = WARPS > 1 || !turn ? sum : to + sum;
+            });
+            if (exists(turn + 1)) piece.load_weights(weights, own + WARPS);
+            if (EAGER && exists(turn + 1)) piece.load_rows(rows, own + WARPS);
+        }
+        if (plane && !LISTED && (ROUTED ? item.expert < a.experts : !blockIdx.y && !blockIdx.z))
+            a.ahead.read(item.expert);
+        __syncthreads();
+        float unit = P::Weights::unit(matrix.headroom, lane_n() / 8) * (plane ? 1 : OUTLIER_SCALE);
+        UNROLLED for (int turn = 0; turn < TURNS; turn++)
+            UNROLLED for (int b = 0; b < BANDS; b++) {
+                if (!finishes(turn)) continue;
+                float sum = 0;
+                UNROLLED for (int i = 0; i < KEPT; i++)
+                    if (EVEN || begin + i < end) sum += kept[b][i][token_of(turn)][lane_n()];
+                tokens[turn].sums[b] = fmaf(sum, unit, plane ? 0 : tokens[turn].sums[b]);
+            }
+    };
+    add(1, begin + warp());
+    if (outliers) __syncthreads(), add(0, unhoisted(begin + warp()));
+    UNROLLED for (int turn = 0; turn < TURNS; turn++)
+        if (finishes(turn))
+            tokens[turn].finish(a, token_of(turn) < item.count, band, offset, outputs);
+}
+
+#ifdef CHOSEN
+// Each block of a lone row finds its own expert, which is quicker than waiting for another launch.
+DEVICE int own_expert(const Arguments& a) {
+    bool shared = blockIdx.y == CHOSEN, records = shared && !blockIdx.x;
+    if (shared && !records) return EXPERTS;
+    return a.router.choose<THREADS>(0, blockIdx.x % WARPS, records)[blockIdx.y];
+}
+#endif
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) round_product(const Arguments a) {
+#ifdef CHOSEN
+    Item item = {own_expert(a), (int)blockIdx.y};
+#else
+    Item item;
+    if (!item.find(a, TOKENS)) return;
+#endif
+    int band = blockIdx.x * BANDS;
+    bool second = ROUTED ? item.expert == a.experts : SECOND_OUTPUTS && band >= BANDS_EACH,
+         below = second && !ROUTED;
+    if (below) band -= (BANDS_EACH + BANDS - 1) / BANDS * BANDS;
+    Matrix matrix = second ? a.second : a.first;
+    int own = second ? band : item.expert * BANDS_EACH + band;
+    int offset = below ? OUTPUTS : 0, outputs = below ? SECOND_OUTPUTS : OUTPUTS;
+    if (SAME<FIRST<1>, SECOND<1>> || !second)
+        product<FIRST>(a, item, matrix, own, band, offset, outputs);
+    else product<SECOND>(a, item, matrix, own, band, offset, outputs);
+}

@@ -1,0 +1,160 @@
+// Each query's best score in each cold page, from the 4-bit keys: see Coding in cold.py.
+//
+// A warp has RUNS runs of 8 pages. It unpacks a page once for all the block's queries, which wait
+// in shared memory. Grid: tiles of a span's queries within ranges of pages, KV heads, spans.
+#include <warp.cuh>
+
+constexpr int WARPS = 4, ROW = 10;  // a run of scores, padded against bank conflicts
+constexpr int WORDS = WIDTH / 32;   // of a key in a lane
+constexpr int LEVEL_BYTES = PAGE_TOKENS * WIDTH / 2,
+              ENTRY = LEVEL_BYTES + 2 * PAGE_TOKENS + 2 * WIDTH;
+// Added to an int32 under 2**22, these bits make it the float32 BIAS more, with no conversion.
+constexpr int BIAS_BITS = 0x4B400000;
+constexpr float BIAS = 12582912;
+
+struct Arguments {
+    const half* queries;
+    const word* levels;
+    const float* scales;
+    const int *spans, *table;
+    const char* keys;
+    float* scores;
+    int width, frames, tail, dense, tiles, stride;
+};
+
+struct Keys {  // lane 4g + t has a quarter of tokens 8g onwards, and the scales of 16t onwards
+    word codes[8][WORDS];
+    uint4 scales[2];
+
+    DEVICE void load(const char* entry) {
+        UNROLLED for (int n = 0; n < 8; n++) {
+            const word* own =
+                (const word*)entry + (32 * lane_g() + lane_t()) * WORDS + 4 * n * WORDS;
+            UNROLLED for (int i = 0; i < WORDS; i += 4) {
+                uint2 two = WORDS == 2 ? load2(own) : uint2{};
+                uint4 four = WORDS == 2 ? uint4{two.x, two.y} : stream4(own + i);
+                UNROLLED for (int j = 0; j < 4 && j < WORDS; j++) codes[n][i + j] = part(four, j);
+            }
+        }
+        UNROLLED for (int i = 0; i < 2; i++)
+            scales[i] = *((const uint4*)(entry + LEVEL_BYTES) + 2 * lane_t() + i);
+    }
+};
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS) scan(const Arguments a) {
+    __shared__ uint4 levels[BLOCKS][WORDS][32];
+    __shared__ __align__(8) float best[WARPS][16 * BLOCKS][ROW];
+    uint4 span = *((const uint4*)a.spans + blockIdx.z);
+    int rows = span.y, own = int(span.z + rows - 1) / PAGE_TOKENS, last = own - a.tail;
+    int begin = blockIdx.x % a.tiles * 16 * BLOCKS, count = min(rows * GROUP - begin, 16 * BLOCKS);
+    int first = blockIdx.x / a.tiles * WARPS * 8 * RUNS, blocks = (count + 15) / 16;
+    if (count <= 0 || own < a.dense || first > last) return;
+    first += warp() * 8 * RUNS;
+    auto index_of = [&](int query) -> word {
+        word m = begin + min(query, count - 1);
+        return (span.x + m / GROUP) * HEADS + blockIdx.y * GROUP + m % GROUP;
+    };
+
+    // Past the last cold page it reads that one again, to no effect.
+    int frame = a.table[span.w * a.width + min(first + int(lane() % (8 * RUNS)), last)];
+    auto entry_of = [&](int page) {
+        return a.keys +
+               (long long)(blockIdx.y * a.frames + __shfl_sync(ALL_LANES, frame, page)) * ENTRY;
+    };
+    for (int i = warp(); i < blocks * WORDS; i += WARPS) {
+        const word* top = a.levels + index_of(i / WORDS * 16 + lane_g()) * (WIDTH / 4);
+        const word* bottom = a.levels + index_of(i / WORDS * 16 + 8 + lane_g()) * (WIDTH / 4);
+        word low = lane_t() * WORDS + i % WORDS, high = low + WIDTH / 8;
+        levels[i / WORDS][i % WORDS][lane()] = {top[low], bottom[low], top[high], bottom[high]};
+    }
+    Keys next;
+    next.load(entry_of(0));
+    __syncthreads();
+
+    ROLLED for (int run = 0; run < 8 * RUNS && first + run <= last; run += 8) {
+        ROLLED for (int page = 0; page < 8; page++) {
+            word low[8][WORDS], high[8][WORDS];
+            float scales[16], offsets[16];
+            UNROLLED for (int i = 0; i < 8 * WORDS; i++) {
+                word codes = next.codes[i / WORDS][i % WORDS];
+                low[i / WORDS][i % WORDS] = and_or(codes << 4, 0xF0F0F0F0, 0x08080808);
+                high[i / WORDS][i % WORDS] = and_or(codes, 0xF0F0F0F0, 0x08080808);
+            }
+            UNROLLED for (int i = 0; i < 16; i++)
+                scales[i] = bfloat16_of(part(next.scales[i / 8], i / 2 % 4), i % 2),
+                offsets[i] = -BIAS * scales[i];
+            keep_order();
+            if (run + page + 1 < 8 * RUNS) next.load(entry_of(run + page + 1));
+            keep_order();
+            auto score = [&](int block) {
+                word q[WORDS][4];
+                UNROLLED for (int i = 0; i < 4 * WORDS; i++)
+                    q[i / 4][i % 4] = part(levels[block][i / 4][lane()], i % 4);
+                float peaks[2] = {NEVER, NEVER};
+                UNROLLED for (int n = 0; n < 8; n++) {
+                    int sums[4] = {BIAS_BITS, BIAS_BITS, BIAS_BITS, BIAS_BITS};
+                    UNROLLED for (int i = 0; i < WORDS; i++)
+                        mma_int8(sums, q[i], low[n][i], high[n][i]);
+                    UNROLLED for (int i = 0; i < 4; i++) {
+                        float score = fmaf(
+                            __uint_as_float(sums[i]), scales[i % 2 * 8 + n], offsets[i % 2 * 8 + n]
+                        );
+                        peaks[i / 2] = fmaxf(peaks[i / 2], score);
+                    }
+                }
+                bool odd = lane() % 2;  // odd lanes finish the bottom row
+                float peak = fmaxf(
+                    odd ? peaks[1] : peaks[0],
+                    __shfl_xor_sync(ALL_LANES, odd ? peaks[0] : peaks[1], 1)
+                );
+                peak = fmaxf(peak, __shfl_xor_sync(ALL_LANES, peak, 2));
+                return peak;
+            };
+            float* to = best[warp()][lane() % 2 * 8 + lane_g()] + page;
+            auto keep = [&](int block, float peak) {
+                if (lane_t() < 2) to[block * 16 * ROW] = peak;
+            };
+            if (blocks % 2) keep(0, score(0));
+            ROLLED for (int block = blocks % 2; block < blocks; block += 2) {  // two, to overlap
+                float one = score(block), other = score(block + 1);
+                keep(block, one), keep(block + 1, other);
+            }
+        }
+        __syncwarp();
+
+        // The keys lost their page's mean, so each query's product with that is added back.
+        uint4 means[WORDS];
+        const char* entry = entry_of(run + lane_g()) + LEVEL_BYTES + 2 * PAGE_TOKENS;
+        UNROLLED for (int i = 0; i < WORDS; i++)
+            means[i] = *((const uint4*)entry + 4 * i + lane_t());
+        ROLLED for (int block = 0; block < blocks; block++) {
+            uint4 q[2][WORDS];
+            float products[4];
+            word index[2];
+            UNROLLED for (int row = 0; row < 2; row++) {
+                int query = 16 * block + 8 * row + lane_g();
+                index[row] = index_of(query);
+                const uint4* vector = (const uint4*)(a.queries + index[row] * DIM) + lane_t();
+                UNROLLED for (int i = 0; i < WORDS; i++)
+                    q[row][i] = 32 * i + 8 * lane_t() < DIM ? vector[4 * i] : uint4{};
+                UNROLLED for (int i = 0; i < 2; i++)
+                    products[2 * row + i] =
+                        best[warp()][query][2 * lane_t() + i] * a.scales[index[row]];
+            }
+            UNROLLED for (int i = 0; i < 2 * WORDS; i++) {
+                int j = i % 2 * 2;
+                uint4 top = q[0][i / 2], bottom = q[1][i / 2];
+                word rows[4] = {
+                    part(top, j), part(bottom, j), part(top, j + 1), part(bottom, j + 1)
+                };
+                mma_bfloat16(products, rows, part(means[i / 2], j), part(means[i / 2], j + 1));
+            }
+            UNROLLED for (int row = 0; row < 2; row++)
+                if (16 * block + 8 * row + lane_g() < count)
+                    *((float2*)(a.scores + index[row] * a.stride + first + run) + lane_t()) = {
+                        products[2 * row] * float(SCALE), products[2 * row + 1] * float(SCALE)
+                    };
+        }
+        __syncwarp();
+    }
+}

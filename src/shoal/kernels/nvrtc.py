@@ -1,0 +1,135 @@
+"""Compiling the kernels in `cuda/` with NVRTC, which comes with PyTorch, and running them."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import struct
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+from triton.runtime.cache import get_cache_manager
+
+from shoal.errors import ShoalError
+
+FOLDER = Path(__file__).with_name("cuda")
+MOST_SHARED_BYTES = 94 * 1024  # that a launch may ask for, of an RTX card's 99 KB for a block
+
+Constant = int | float | str
+Argument = Tensor | int | float | None
+"""A field of a kernel's one parameter, a struct: a pointer, int or float."""
+
+
+class Kernel(NamedTuple):
+    """One compiled form of `cuda/<name>.cu`. Its constants are macros."""
+
+    name: str
+    threads: int
+    constants: tuple[tuple[str, Constant], ...]
+
+    @property
+    def source(self) -> str:
+        macros = "".join(f"#define {name} {value}\n" for name, value in self.constants)
+        return macros + (FOLDER / f"{self.name}.cu").read_text()
+
+
+def kernel(name: str, threads: int, **constants: Constant) -> Kernel:
+    plain = {key: int(v) if isinstance(v, bool) else v for key, v in constants.items()}
+    return Kernel(name, threads, tuple(plain.items()))
+
+
+def cubin(kernel: Kernel, arch: int) -> bytes:
+    """From Triton's cache, or compiled and left there."""
+    from cuda.bindings import nvrtc
+
+    source = kernel.source.encode()
+    options = [f"-arch=sm_{arch}".encode(), b"-std=c++17", b"-default-device"]
+    names, headers = zip(*_headers().items(), strict=True)
+    key = hashlib.sha256(repr((source, headers, options, nvrtc.nvrtcVersion())).encode())
+    folder, file = get_cache_manager(key.hexdigest()), f"{kernel.name}.cubin"
+    if path := folder.get_file(file):
+        return Path(path).read_bytes()
+    program = _checked(nvrtc.nvrtcCreateProgram(source, b"kernel.cu", len(names), headers, names))
+    try:
+        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
+            log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise ShoalError(
+                f"NVRTC could not compile {kernel.name} for sm_{arch}: "
+                f"{log[:-1].decode()[:600].strip()} Install a PyTorch built for a newer CUDA."
+            )
+        code = bytes(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(nvrtc.nvrtcGetCUBIN(program, code))
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    folder.put(code, file)
+    return code
+
+
+def build_id() -> str:
+    """Changes with the kernels' sources and with the compiler."""
+    from cuda.bindings import nvrtc
+
+    sources = [path.read_bytes() for path in sorted(FOLDER.glob("*.cu*"))]
+    return hashlib.sha256(repr((sources, nvrtc.nvrtcVersion())).encode()).hexdigest()[:12]
+
+
+def current_arch() -> int:
+    return int(triton.runtime.driver.active.get_current_target().arch)
+
+
+def run(kernel: Kernel, grid: Sequence[int], shared_bytes: int, args: Sequence[Argument]) -> None:
+    """Launch on PyTorch's current stream."""
+    from cuda.bindings import driver
+
+    device, fields = torch.cuda.current_device(), ctypes.create_string_buffer(packed(args))
+    context, function = _loaded(kernel, device)
+    parameters = (ctypes.c_void_p * 1)(ctypes.addressof(fields))
+    stream, blocks = torch._C._cuda_getCurrentRawStream(device), (*grid, 1, 1)[:3]
+    driver.cuCtxSetCurrent(context)  # a thread that has only used PyTorch's cache has none
+    _checked(
+        driver.cuLaunchKernel(
+            function, *blocks, kernel.threads, 1, 1, shared_bytes, stream,
+            ctypes.addressof(parameters), 0,
+        )
+    )  # fmt: skip
+
+
+def packed(args: Sequence[Argument]) -> bytes:
+    layout = "".join(
+        "i" if isinstance(a, int) else "f" if isinstance(a, float) else "P" for a in args
+    )
+    values = [a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in args]
+    return struct.pack(f"{layout}0P", *values)
+
+
+@cache
+def _headers() -> dict[bytes, bytes]:
+    return {path.name.encode(): path.read_bytes() for path in sorted(FOLDER.glob("*.cuh"))}
+
+
+@cache
+def _loaded(kernel: Kernel, device: int) -> tuple[Any, Any]:
+    from cuda.bindings import driver
+
+    context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device))))
+    driver.cuCtxSetCurrent(context)
+    module = _checked(driver.cuModuleLoadData(cubin(kernel, current_arch())))
+    function = _checked(driver.cuModuleGetFunction(module, kernel.name.encode()))
+    names = driver.CUfunction_attribute
+    fixed = _checked(driver.cuFuncGetAttribute(names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
+    limit = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    _checked(driver.cuFuncSetAttribute(function, limit, 99 * 1024 - fixed))
+    return context, function
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    status, *values = result
+    if status:
+        raise RuntimeError(f"{status.name}: {status.name.replace('_', ' ').lower()}")
+    return values[0] if values else None

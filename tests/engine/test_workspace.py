@@ -1,0 +1,57 @@
+"""The planned workspace holds every pass of the published shapes, gaps between tensors included."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from shoal.checkpoint.tensors import Encoding
+from shoal.engine.rounds import Span, describe
+from shoal.engine.runner import Runner
+from shoal.engine.sizes import workspace_bytes
+from shoal.kernels.cold import Kinds
+from shoal.kv.capacity import Capacity, Policy
+from shoal.models.dflash import DFlash
+from shoal.models.target import Target
+from tests.engine.allocator import Allocations
+
+pytest.importorskip("triton", reason="Triton has no build for this platform")
+
+from shoal.kernels import slabs
+from shoal.kernels.launch import noting
+from shoal.kernels.tuned import Tuned
+from tests.kernels.compile_for import AUTO, HALF, META, laguna, weights_of
+
+
+def as_cudnn_allocates(queries, entries):
+    rows, heads, _ = queries.shape
+    padded = next(bucket for bucket in slabs.ROW_BUCKETS if bucket >= rows)
+    if padded > rows:
+        queries = torch.nn.functional.pad(queries, (0, 0, 0, 0, 0, padded - rows))
+    sums = queries.new_empty(heads, padded, dtype=torch.float32)
+    return torch.empty_like(queries).transpose(0, 1), sums
+
+
+@pytest.mark.parametrize(
+    "sizes", [(2048, 64, 8192, 512, 8), (3072, 72, 12288, 1024, 10)], ids=["XS", "S"]
+)
+def test_prefill_and_the_largest_round_fit_with_little_to_spare(sizes, monkeypatch):
+    monkeypatch.setattr(slabs, "_attend", as_cudnn_allocates)
+    spec, draft = laguna(*sizes)
+    first, sliding, _ = spec.layers
+    full = replace(sliding, heads=48, window=None, rope=HALF)
+    spec = replace(spec, layers=(first, *[sliding] * 3, full, *[sliding] * 3))
+    draft = replace(draft, taps=(1, 3, 4, 6, 7))
+    target = Target(Tuned(), weights_of(spec, lambda _: Encoding.Q4_K), spec)
+    drafter = DFlash(target, weights_of(draft, lambda _: Encoding.Q4_0), draft)
+    capacity = Capacity(4, 262_144, 4096, 4096, 0, Policy(4, AUTO))
+    runner = Runner(target, drafter, capacity, META)
+
+    with noting(), torch.inference_mode(), Allocations() as allocations:
+        for start, rows in ((0, 4096), (28_672, 4096), (28_672, 4095), (29_000, 3672)):
+            runner.prefill(Span(0, start, [0] * rows), encodes=True)
+        shape = runner.shape(128, 4, 64, alternatives=True)._replace(kinds=Kinds(True, True))
+        runner.round(shape, torch.tensor(describe([], 128, 4), dtype=torch.int32).to(META))
+    planned = workspace_bytes(spec, draft, capacity, gpu=True)
+    assert allocations.fit_in(planned)
+    assert not allocations.fit_in(planned * 3 // 4)

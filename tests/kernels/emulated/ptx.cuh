@@ -1,0 +1,222 @@
+// Stands in for src/shoal/kernels/cuda/ptx.cuh and CUDA's built-ins, so that g++ can run a kernel.
+// Each thread of a block is a coroutine. A warp runs until a barrier stops it, and the order of the
+// warps alternates, so that a missing barrier shows.
+#pragma once
+#include <setjmp.h>
+#include <stdlib.h>
+#include <ucontext.h>
+
+using word = unsigned int;
+using half = unsigned short;
+struct alignas(8) uint2 {
+    word x, y;
+};
+struct alignas(16) uint4 {
+    word x, y, z, w;
+};
+struct alignas(8) float2 {
+    float x, y;
+};
+struct alignas(16) float4 {
+    float x, y, z, w;
+};
+struct Dim {
+    word x, y, z;
+};
+
+#define DEVICE inline
+#define __global__
+#define __launch_bounds__(...)
+#define fabsf __builtin_fabsf
+#define fmaf __builtin_fmaf
+#define fmaxf __builtin_fmaxf
+#define fminf __builtin_fminf
+#define power_of_two __builtin_exp2f
+#define __expf __builtin_expf
+#define __logf __builtin_logf
+#define log_two __builtin_log2f
+#define __ldcg __ldg
+#define __shared__ static
+#define __align__(n) __attribute__((aligned(n)))
+
+static Dim threadIdx, blockIdx, blockDim, gridDim;
+
+struct Copy {
+    void* to;
+    uint4 value;
+    int group;
+};
+struct Thread {
+    jmp_buf resume;
+    enum { FRESH, READY, AT_BARRIER, DONE } state;
+    word exchanges, offered[2][8];
+    Copy copies[256];
+    int copied, arrived, groups;
+};
+
+// What is not in a template is compiled once, in runtime.cpp.
+extern Thread threads[1024];
+void* shared_memory();
+void pause(int thread);
+void run_block(int count, int shared_bytes, bool backwards, word* current, void (*body)());
+float from_half(word bits);
+word to_half(float value);
+enum Format { FLOAT16, BFLOAT16, TF32, INT8 };
+void warp_mma(void* acc, int thread, int turn, Format format);
+
+inline Thread& self() { return threads[threadIdx.x]; }
+
+// Gives the turn under which every lane of the warp has offered its words.
+template <class... Words>
+inline int exchange(Words... words) {
+    int turn = self().exchanges++ % 2, i = 0;
+    ((self().offered[turn][i++] = words), ...);
+    pause(threadIdx.x);
+    return turn;
+}
+
+inline word __float_as_uint(float v) { return __builtin_bit_cast(word, v); }
+inline float __uint_as_float(word v) { return __builtin_bit_cast(float, v); }
+inline void __syncwarp() { exchange(0u); }
+inline void __syncthreads() { self().state = Thread::AT_BARRIER, pause(threadIdx.x); }
+inline int atomicAdd(int* at, int v) { return (*at += v) - v; }
+inline void atomicMax(int* at, int v) { *at = *at > v ? *at : v; }
+inline int arrive(int* counter) { return atomicAdd(counter, 1); }
+
+template <class T>
+inline T __shfl_sync(word, T v, int from, int width = 32) {
+    int turn = exchange(__builtin_bit_cast(word, v));
+    return __builtin_bit_cast(
+        T, threads[threadIdx.x / width * width + from % width].offered[turn][0]
+    );
+}
+
+template <class T>
+inline T __shfl_xor_sync(word, T v, int bits) {
+    return __shfl_sync(0, v, threadIdx.x % 32 ^ bits);
+}
+
+template <class Combine>
+inline int reduced(int v, Combine combine) {
+    int turn = exchange((word)v), first = threadIdx.x / 32 * 32,
+        result = threads[first].offered[turn][0];
+    for (int i = 1; i < 32; i++) result = combine(result, (int)threads[first + i].offered[turn][0]);
+    return result;
+}
+
+inline int __reduce_add_sync(word, int v) {
+    return reduced(v, [](int a, int b) { return a + b; });
+}
+inline int __reduce_min_sync(word, int v) {
+    return reduced(v, [](int a, int b) { return a < b ? a : b; });
+}
+inline int __reduce_max_sync(word, int v) {
+    return reduced(v, [](int a, int b) { return a > b ? a : b; });
+}
+
+inline word __byte_perm(word a, word b, word selector) {
+    unsigned long long both = a | (unsigned long long)b << 32;
+    word v = 0;
+    for (int i = 0; i < 4; i++) v |= (both >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+    return v;
+}
+
+template <class T>
+inline T __ldg(const T* at) {
+    if ((size_t)at % alignof(T)) abort();
+    return *at;
+}
+inline int min(int a, int b) { return a < b ? a : b; }
+inline int max(int a, int b) { return a > b ? a : b; }
+inline float rsqrtf(float v) { return 1 / __builtin_sqrtf(v); }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float __frcp_rn(float v) { return 1 / v; }
+inline float __fadd_rn(float a, float b) { return a + b; }
+inline float __fmul_rn(float a, float b) { return a * b; }
+
+inline word load(const word* at) { return __ldg(at); }
+inline uint2 load2(const word* at) { return __ldg((const uint2*)at); }
+inline uint4 stream4(const word* at) { return __ldg((const uint4*)at); }
+inline word unhoisted(word v) { return v; }
+inline void keep_order() {}
+inline void prefetch(const void* at) { (void)*(const volatile char*)at; }
+
+// A copy spoils its target at once, and arrives as late as it may.
+inline void copy_async(void* to, const void* from, bool present) {
+    self().copies[self().copied++ % 256] = {
+        to, present ? stream4((const word*)from) : uint4{}, self().groups
+    };
+    *(uint4*)to = {~0u, ~0u, ~0u, ~0u};
+}
+
+inline void commit_copies() { self().groups++; }
+
+template <int LATEST>
+inline void await_copies_except() {
+    for (Thread& t = self(); t.arrived < t.copied; t.arrived++) {
+        Copy& copy = t.copies[t.arrived % 256];
+        if (copy.group >= t.groups - LATEST) break;
+        *(uint4*)copy.to = copy.value;
+    }
+}
+
+inline void load_elements(word (&v)[4], const half* row, bool transposed) {
+    uint4 own = __ldg((const uint4*)row);
+    int turn = exchange(own.x, own.y, own.z, own.w), g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    for (int i = 0; i < 4; i++) {
+        auto at = [&](int r, int c) -> word {
+            return ((half*)threads[threadIdx.x / 32 * 32 + 8 * i + r].offered[turn])[c];
+        };
+        v[i] = transposed ? at(2 * t, g) | at(2 * t + 1, g) << 16
+                          : at(g, 2 * t) | at(g, 2 * t + 1) << 16;
+    }
+}
+
+inline void load_matrices(word (&v)[4], const half* row) { load_elements(v, row, false); }
+inline void load_transposed(word (&v)[4], const half* row) { load_elements(v, row, true); }
+
+inline word and_or(word a, word mask, word b) { return (a & mask) | b; }
+inline uint2 spread(word pair) { return {(pair & 0xFFFF) * 0x10001, (pair >> 16) * 0x10001}; }
+inline float2 widen(word pair) { return {from_half(pair), from_half(pair >> 16)}; }
+inline word as_float16s(float low, float high) { return to_half(low) | to_half(high) << 16; }
+
+inline word fma2(word a, word b, word c) {
+    float2 x = widen(a), y = widen(b), z = widen(c);
+    return as_float16s(x.x * y.x + z.x, x.y * y.y + z.y);
+}
+
+inline word as_bfloat16s(float low, float high) {
+    auto rounded = [](word v) { return (v + 0x7FFF + (v >> 16 & 1)) >> 16; };
+    return rounded(__float_as_uint(low)) | rounded(__float_as_uint(high)) << 16;
+}
+
+inline void mma_float16(float (&acc)[4], const word (&a)[4], word b0, word b1) {
+    warp_mma(acc, threadIdx.x, exchange(a[0], a[1], a[2], a[3], b0, b1), FLOAT16);
+}
+
+inline void mma_bfloat16(float (&acc)[4], const word (&a)[4], word b0, word b1) {
+    warp_mma(acc, threadIdx.x, exchange(a[0], a[1], a[2], a[3], b0, b1), BFLOAT16);
+}
+
+inline void mma_int8(int (&acc)[4], const word (&a)[4], word b0, word b1) {
+    warp_mma(acc, threadIdx.x, exchange(a[0], a[1], a[2], a[3], b0, b1), INT8);
+}
+
+inline void mma_tf32(float (&acc)[4], const word (&a)[4], float2 b) {
+    int turn = exchange(a[0], a[1], a[2], a[3], __float_as_uint(b.x), __float_as_uint(b.y));
+    warp_mma(acc, threadIdx.x, turn, TF32);
+}
+
+// False if the caller's fields are not the size of the kernel's struct.
+template <class Arguments, void (*kernel)(Arguments)>
+bool run_grid(const void* fields, int size, const Dim* grid, word count, int shared_bytes) {
+    static Arguments arguments;
+    if (size != sizeof arguments) return false;
+    __builtin_memcpy(&arguments, fields, size);
+    gridDim = *grid, blockDim = {count, 1, 1};
+    for (word i = 0; i < grid->x * grid->y * grid->z; i++) {
+        blockIdx = {i % grid->x, i / grid->x % grid->y, i / grid->x / grid->y};
+        run_block(count, shared_bytes, i % 2, &threadIdx.x, [] { kernel(arguments); });
+    }
+    return true;
+}

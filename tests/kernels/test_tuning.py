@@ -1,0 +1,93 @@
+"""Launch shapes are timed once, and the choice changes no bit."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from shoal.checkpoint.tensors import Encoding
+from shoal.kernels import tiling, tuning
+from shoal.kernels.batch import Projection, Scores
+from shoal.kernels.matrix import Experts
+from shoal.kernels.products import listing
+from shoal.progress import silent
+from tests.kernels.support import (
+    GPU,
+    batch_of,
+    counters,
+    matrix_and_weights,
+    operand,
+    randn,
+    tuned,
+)
+
+Q4_K, Q6_K, BF16 = Encoding.Q4_K, Encoding.Q6_K, Encoding.BF16
+
+
+def products_of(kind, encoding, rows):
+    """A function that takes some, and gives their results."""
+    values, gain = randn(rows, 1280), randn(48)
+    values[0, 3] = 1e6
+    x, dense = operand(values), matrix_and_weights(encoding, 48, 1280)[0]
+    if kind == "dense":
+        stream, projection = randn(rows, 48), Projection(dense, x)
+        return lambda: tuned.project_onto(stream, projection, gain, 1e-6, counters())[1].values()
+    weights = Experts(matrix_and_weights(Q6_K, 48, 1280, 2)[0], dense)
+    routing = tuned.route(Scores(randn(rows, 1, 2), randn(2), 1, 1.0), batch_of((0, 0, rows)))
+    return lambda: tuned.expert_swiglu(weights, x, 24, routing, counters()).values()
+
+
+ON_A_GPU = [("experts", Q4_K, 1), ("experts", BF16, 3), ("dense", BF16, 1), ("experts", Q4_K, 300)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "encoding", "rows"), [("dense", Q4_K, 9), ("experts", Q6_K, 2), *ON_A_GPU * GPU]
+)
+def test_every_candidate_gives_the_same_bits(kind, encoding, rows, monkeypatch):
+    take = products_of(kind, encoding, rows)
+    with listing() as products:
+        expected = take()
+    problem = products[0].problem()
+    first, *others = tiling.candidates(problem)
+    assert others
+    for shape in others:
+        monkeypatch.setitem(tiling.chosen, problem, shape)
+        assert torch.equal(take(), expected), f"{shape} differs from {first}"
+
+
+@pytest.fixture
+def tuned_on(tmp_path, monkeypatch):
+    """Tunes one product on a card whose candidates take the given times. Gives the chosen place."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(tuning, "_LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(tuning, "compile_ahead", lambda *_: None)
+    with listing() as products:
+        products_of("experts", Q6_K, 2)()
+    problem = products[0].problem()
+    shapes = tiling.candidates(problem)
+
+    def tune(card, times):
+        monkeypatch.setattr(tiling, "chosen", {})
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda: card)
+        monkeypatch.setattr(tuning, "time_us", lambda _, s: times.get(shapes.index(s), 20))
+        tuning.tune(products, nullcontext, silent)
+        return shapes.index(tiling.tiling_for(problem))
+
+    return tune
+
+
+def test_the_quickest_is_kept_for_that_card_and_not_timed_again(tuned_on):
+    assert tuned_on("RTX 3090", {0: 10, 2: 9}) == 2
+    assert tuned_on("RTX 3090", None) == 2
+    assert tuned_on("RTX 4090", {0: 10, 1: 9}) == 1
+
+
+def test_a_gain_within_noise_does_not_displace_the_first(tuned_on):
+    assert tuned_on("RTX 3090", {0: 10, 1: 9.9}) == 0
+
+
+def test_a_remembered_shape_that_is_no_candidate_is_timed_again(tuned_on, tmp_path):
+    tuned_on("RTX 3090", {0: 10, 2: 9})
+    record = tmp_path / "shoal" / "launch-shapes.json"
+    record.write_text(record.read_text().replace("warps=", "warps=9"))
+    assert tuned_on("RTX 3090", {0: 10, 1: 9}) == 1
