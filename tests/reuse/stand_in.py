@@ -145,5 +145,5 @@ def stand_in_engine(*, frames, host_blocks, context=1024, slots=4, sliding=True)
     runner = StandIn(Capacity(slots, context, frames, 2 * PAGE), storage)
     text = SimpleNamespace(sampling={}, stop_ids=frozenset())
     engine, turns = Engine(runner, Speculator(0, False, None), text, None, ""), cycle([4, 8, 8])
-    engine._pacer.layers = lambda _, left: min(next(turns), left)  # the clock is not seeded
+    engine._loop._pacer.layers = lambda _, left: min(next(turns), left)  # the clock is not seeded
     return engine

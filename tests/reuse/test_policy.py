@@ -161,7 +161,7 @@ def test_the_log_line_says_how_much_was_cached_and_why_no_more(engine, caplog):
 
 
 def test_a_prompt_cancelled_between_layers_ends_its_chunk_in_turns_and_keeps_it(engine):
-    engine._pacer.layers = lambda _, left: min(2, left)
+    engine._loop._pacer.layers = lambda _, left: min(2, left)
     stream, prompt = request_for(TEXT[-9:], NoDrafts()), request_for(TEXT[:900], reuse=True)
     engine.submit(stream)
     engine.step()

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from shoal.engine.params import SamplingParams
+from shoal.errors import ShoalError
 from shoal.speculation.proposer import Proposer
 
 if TYPE_CHECKING:
@@ -78,3 +80,12 @@ class Update:
     logprobs: Sequence[TokenLogprobs] = ()  # one a token, where the request asked for them
     finish_reason: FinishReason | None = None  # set on a request's last update
     error: Exception | None = None  # why, when it finished with "error"
+
+
+def check_tokens(what: str, tokens: Sequence[int], vocab: int) -> None:
+    whole = all(issubclass(kind, Integral) for kind in set(map(type, tokens)))
+    if not whole or not 0 <= min(tokens, default=0) <= max(tokens, default=0) < vocab:
+        bad = next(t for t in tokens if not isinstance(t, Integral) or not 0 <= t < vocab)
+        raise ShoalError(
+            f"{what} has the token id {bad!r:.40}. This model's are 0 to {vocab - 1:,}."
+        )

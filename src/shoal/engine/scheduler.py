@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from shoal.engine.params import SamplingParams
@@ -43,6 +44,15 @@ class Sequence:
     def decoding(self) -> bool:
         """Prefill stops short of the last token, which is the first row of the first round."""
         return self.cached == len(self.tokens) - 1
+
+    @cached_property
+    def greedy(self) -> bool:
+        """Whether each token is simply the model's likeliest."""
+        params = self.params
+        steered = self.request.constraint or params.logit_bias or params.repetition_penalty != 1
+        return not (
+            steered or params.temperature or params.presence_penalty or params.frequency_penalty
+        )
 
 
 class Limits(NamedTuple):
