@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from shoal import LLM
-from shoal.kv.folder import Entry
+from shoal.kv.entries import Entry
 from shoal.ranks import watch as watching
 from shoal.ranks.folders import Leading
 from shoal.ranks.line import Line

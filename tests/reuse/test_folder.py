@@ -14,7 +14,8 @@ import pytest
 
 from shoal.errors import ShoalError
 from shoal.kv import folder as folder_module
-from shoal.kv.folder import Chains, Folder
+from shoal.kv.entries import Chains
+from shoal.kv.folder import Folder
 
 BLOCK, HEADER = 1000, 32
 FILE = HEADER + BLOCK

@@ -18,7 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.errors import ShoalError
-from shoal.kv.folder import Chains, Entry, Folder, Placed
+from shoal.kv.entries import Chains, Entry, Placed
+from shoal.kv.folder import Folder
 from shoal.kv.pages import Storage
 from shoal.kv.prefixes import Match, Prefix, Prefixes
 

@@ -8,7 +8,6 @@ for several processes. Nothing is synced: what a power cut tears fails its check
 from __future__ import annotations
 
 import fcntl
-import hashlib
 import logging
 import os
 import re
@@ -18,17 +17,12 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Literal, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from shoal.errors import ShoalError
+from shoal.kv.entries import KEY_BYTES, VERSION, Entry, Placed
 
-VERSION = 1
 _MAGIC = b"shoal-kv"
-_KEY_BYTES = 16
-_HEADER = struct.Struct(f"<8sII{_KEY_BYTES}s")
+_HEADER = struct.Struct(f"<8sII{KEY_BYTES}s")
 _NAME = re.compile(r"(\d{1,9})-[0-9a-f]{32}\.(page|rings)")
 _LOCK_WAIT_S = 30.0
 
@@ -36,53 +30,6 @@ log = logging.getLogger("shoal")
 
 Blocks = Sequence[memoryview]
 View = Callable[[int], memoryview]  # the bytes of a host block
-Tokens = Sequence[int] | NDArray[np.int32]
-
-
-class Entry(NamedTuple):
-    """The last of a text's first `pages` pages, or the rings as they stood after it."""
-
-    pages: int
-    key: bytes
-    kind: Literal["page", "rings"] = "page"
-
-    @classmethod
-    def named(cls, name: str) -> Entry:
-        pages, key, kind = re.split("[-.]", name)
-        return cls(int(pages), bytes.fromhex(key), "page" if kind == "page" else "rings")
-
-    @property
-    def name(self) -> str:
-        return f"{self.pages}-{self.key.hex()}.{self.kind}"
-
-    def rings(self, drafter: bytes) -> Entry:
-        """`drafter` is the fingerprint of the one whose context is included, or empty."""
-        return Entry(self.pages, _hash(self.key + b"rings" + drafter), "rings")
-
-
-Placed = Mapping[Entry, Sequence[int]]  # the host blocks that hold each
-
-
-class Chains:
-    """Names a text's whole pages. Each key covers the fingerprint and every token up to its end."""
-
-    def __init__(self, fingerprint: bytes, page_tokens: int) -> None:
-        self._root = _hash(struct.pack("<I", VERSION) + fingerprint)
-        self._page_tokens = page_tokens
-        self._known_text = np.empty(0, "<i4")  # a long one, which its next turn need not hash again
-        self._known: list[Entry] = []
-
-    def pages(self, tokens: Tokens) -> list[Entry]:
-        text, size = np.asarray(tokens, "<i4"), self._page_tokens
-        unequal = text[: len(self._known_text)] != self._known_text[: len(text)]
-        entries = self._known[: (int(unequal.argmax()) if unequal.any() else len(unequal)) // size]
-        for first in range(len(entries) * size, len(text) - size + 1, size):
-            before = entries[-1].key if entries else self._root
-            key = _hash(before + text[first : first + size].tobytes())
-            entries.append(Entry(len(entries) + 1, key))
-        if 2 * len(entries) >= len(self._known):
-            self._known_text, self._known = text, entries.copy()
-        return entries
 
 
 class Folder:
@@ -248,7 +195,3 @@ def _checksum(blocks: Blocks) -> int:
     for block in blocks:
         checksum = zlib.crc32(block, checksum)
     return checksum
-
-
-def _hash(data: bytes) -> bytes:
-    return hashlib.sha256(data).digest()[:_KEY_BYTES]

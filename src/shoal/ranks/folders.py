@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from shoal.kv.disk import BlockStorage, Fence
-from shoal.kv.folder import Entry, Folder, Placed, View
+from shoal.kv.entries import Entry, Placed
+from shoal.kv.folder import Folder, View
 from shoal.ranks.watch import Watch
 
 _THREADS = 8  # more than rank 0 has readers and writers, so that no read waits for a write

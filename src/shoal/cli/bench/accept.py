@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.table import Column, Table
 
+from shoal.cli.bench.reports import show_table
 from shoal.cli.loading import loaded
 from shoal.cli.options import with_sampling, with_settings
 from shoal.cli.progress import ProgressDisplay
@@ -90,19 +89,19 @@ def _show_tables(figures: dict[str, Any]) -> None:
         f"{figures['temperature']:g}.\n"
     )
     speeds = figures["tokens_a_second"]
-    _show_table(
+    show_table(
         ["tokens a second", *(name.replace("_", " ") for name in speeds["plain"])],
         [[way, *(f"{speed:,.1f}" for speed in each.values())] for way, each in speeds.items()],
     )
     if rows := [row for row in figures["survival"] if row["position"] in _POSITIONS_SHOWN]:
-        _show_table(
+        show_table(
             ["draft", *(str(row["position"]) for row in rows)],
             [
                 [f"% {share}", *(f"{100 * row[share]:.0f}" for row in rows)]
                 for share in ("verified", "accepted")
             ],
         )
-    _show_table(
+    show_table(
         ["prompt tokens", "prompts", "tokens a round", "drafted tok/s", "plain tok/s"],
         [
             [
@@ -114,14 +113,6 @@ def _show_tables(figures: dict[str, Any]) -> None:
             for band in figures["by_prompt_length"]
         ],
     )
-
-
-def _show_table(titles: list[str], rows: list[list[str]]) -> None:
-    numbers = (Column(title, justify="right") for title in titles[1:])
-    table = Table(titles[0], *numbers, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*row)
-    Console().print(table, "")
 
 
 def _remarks(figures: dict[str, Any]) -> list[str]:
