@@ -6,15 +6,19 @@ ARGS ?=
 unexport PROMPT
 run: export SHOAL_PROMPT := $(value PROMPT)
 
-.PHONY: run test lint install
+.PHONY: run test compiler lint install
 
 run: install
 	@"$(VENV)/bin/shoal" run $(ARGS) -- "$$SHOAL_PROMPT" </dev/null
 
 # Some tests use the small default model. Without a network they skip, and say so.
-test: lint
+test: compiler lint
 	-@"$(VENV)/bin/python" -m shoal run --device cpu --max-tokens 1 Hi </dev/null >/dev/null
 	OMP_NUM_THREADS=1 "$(VENV)/bin/python" -m pytest -n 2 $(ARGS)
+
+compiler:
+	@command -v g++ >/dev/null || { echo "Error: the tests need g++, to run the CUDA kernels on" \
+		"the CPU. Install it (on Debian or Ubuntu: sudo apt install g++)." >&2; exit 1; }
 
 lint: $(VENV)/.ready-to-test
 	"$(VENV)/bin/ruff" check .

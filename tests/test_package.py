@@ -54,6 +54,8 @@ def test_the_wheel_holds_every_source_and_data_file_and_the_licence(tmp_path):
         if path.is_file() and "__pycache__" not in path.parts and path.name[0] != "."
     }
     assert {"shoal/text/laguna.jinja", "shoal/py.typed"} <= expected <= packed
+    # They are compiled on the user's machine, so the sources and their headers must come along.
+    assert {"shoal/kernels/cuda/attend.cu", "shoal/kernels/cuda/ptx.cuh"} <= expected
     drafter = zipfile.ZipFile(wheel).getinfo("shoal/drafters/smollm2-dflash/model.safetensors")
     assert drafter.file_size <= 12_000_000
     assert any(name.endswith("licenses/LICENSE") for name in packed)
