@@ -51,8 +51,9 @@ if nvidia-smi -L 2>/dev/null | grep -q '^GPU'; then
 else
     install 'torch==2.13.0'
     # Kernel tests compile for GPUs without one. A CUDA build of PyTorch has pinned its own tools.
-    if [ "$extra" = test ] && [ "$(uname)" = Linux ] && ! installed triton; then
-        install 'triton==3.6.0' 'cuda-bindings==13.0.*' 'nvidia-cuda-nvrtc==13.0.*'
+    if [ "$extra" = test ] && [ "$(uname)" = Linux ]; then
+        installed triton || install 'triton==3.6.0'
+        installed cuda-bindings || install 'cuda-bindings==13.0.*' 'nvidia-cuda-nvrtc==13.0.*'
     fi
 fi
 install --editable ".${extra:+[$extra]}"

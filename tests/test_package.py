@@ -132,7 +132,8 @@ def test_set_up_names_what_python_lacks_and_the_remedy(set_up, programs, complai
     ],
 )
 def test_set_up_picks_torch_and_triton_for_the_machine(set_up, smi, torch_brings_triton, expected):
-    python = f'case "$2" in pip) echo "$@";; *triton*) exit {int(not torch_brings_triton)};; esac'
+    status = int(not torch_brings_triton)
+    python = f'case "$2" in pip) echo "$@";; *triton*|*cuda-b*) exit {status};; esac'
     result = set_up(venv=python, smi=smi)
     assert re.findall(r"\S+==\S+", result.stdout) == expected
     assert result.stdout.endswith("--editable .[test]\n")

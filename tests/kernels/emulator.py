@@ -9,6 +9,7 @@ from pathlib import Path
 from shoal.kernels import nvrtc
 
 EMULATED = Path(__file__).with_name("emulated")
+TRAPS = ("-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error")
 ENTRY = """
 extern "C" bool emulate(const void* fields, int size, const Dim* grid, word threads, int shared) {
     return run_grid<Arguments, %s>(fields, size, grid, threads, shared);
@@ -36,7 +37,7 @@ def runtime():
 @cache
 def compiled(kernel):
     runtime()
-    return build(kernel.source + ENTRY % kernel.name, "-Og").emulate
+    return build(kernel.source + ENTRY % kernel.name, "-Og", *TRAPS).emulate
 
 
 def run(kernel, grid, shared_bytes, args):

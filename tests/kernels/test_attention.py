@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from shoal.kernels.batch import PagedKV, Projected, Queries
+from shoal.kernels import chunk_attention
+from shoal.kernels.batch import PagedKV, Projected, Queries, Ring
 from tests.conftest import needs_gpu
 from tests.kernels.support import DEVICE, GPU, assert_near, batch_of, randn, tuned, twins
 
@@ -94,6 +95,33 @@ def test_a_lone_rows_one_kernel_has_the_bits_of_the_three_for_more_rows(
     (alone, pool), (padded, padded_pool) = run(tuned, 1), run(tuned, 2)
     assert torch.equal(alone, padded) and torch.equal(pool, padded_pool)
     assert_near(alone, run(twins, 1)[0], 2 * BFLOAT16)
+
+
+@pytest.mark.parametrize("keeps_first", [False, True])
+def test_a_ring_is_read_and_written_where_its_table_says(keeps_first):
+    numbers = torch.arange(20)
+    own = (1 + numbers % 3) * (numbers > 0) if keeps_first else numbers % 3
+    table = (2 + torch.arange(2)[:, None] * (3 + keeps_first) + own).int().to(DEVICE)
+    pool, sums = randn(2, 1, 10, 64, 64).bfloat16(), randn(3, 1, 256)
+    batch = batch_of((1, 64 * 7 - 1, 2), (0, 5, 1))
+    turns = tuned.turns(batch.positions, randn(32), 1.0, False, 64)
+
+    def run(ring):
+        kv = PagedKV(pool.clone(), table, ring)
+        queries = tuned.rope(Projected(sums, 2, None, 1e-6, turns), batch, kv)
+        return tuned.attend(queries, kv, 100, True, batch).planes, kv.pool
+
+    for worked_out, looked_up in zip(run(Ring(2, 3, keeps_first)), run(None), strict=True):
+        assert torch.equal(worked_out, looked_up)
+
+
+def test_a_chunks_two_launch_shapes_give_the_same_bits(monkeypatch):
+    kv, batch, results = paged(1, 64, 4), batch_of((1, 70, 150)), []
+    queries = Queries(randn(150, 2, 64).bfloat16(), None)
+    for shape in ((4, 4, 2), (8, 2, 1)):
+        monkeypatch.setattr(chunk_attention, "_shape", lambda _, shape=shape: shape)
+        results.append(tuned.attend(queries, kv, 100, True, batch).planes)
+    assert torch.equal(*results)
 
 
 @needs_gpu

@@ -113,6 +113,11 @@ def require_toolchain() -> None:
     """Triton builds a small C module to launch each kernel."""
     if find_spec("triton") is None:
         raise ShoalError(f"The GPU path needs Triton. Use Linux or WSL2 and install it, {_OR_CPU}")
+    if not (find_spec("cuda") and find_spec("cuda.bindings")):
+        raise ShoalError(
+            "The GPU path needs the cuda-bindings package, which CUDA builds of PyTorch bring. "
+            f"Install the version for CUDA {torch.version.cuda}, {_OR_CPU}"
+        )
     compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
     if not any(map(shutil.which, compilers)):
         raise ShoalError(

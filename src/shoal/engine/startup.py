@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from itertools import cycle, islice
 from os import PathLike
 from typing import TYPE_CHECKING
@@ -110,17 +111,14 @@ def load(
     device: torch.device, progress: Progress = silent, group: Group = ALONE,
 ) -> Runner:  # fmt: skip
     widen, gpu = type(ops) is Twins, device.type == "cuda"
-    if gpu:  # PyTorch keeps the block and carves the weights from it, rounding none of them up
-        nbytes = plan.parts["weights"] + plan.parts.get("drafter", 0)
-        torch.empty(nbytes, dtype=torch.uint8, device=device)
+    opened = partial(Weights, device=device, widen=widen)
     # A pass reads only its own rows of the embedding, so a short pool has better use for the room.
-    spare = gpu and plan.paged_bytes and "output" in checkpoint.tensors
-    weights = Weights(
-        checkpoint.tensors, device, widen=widen, in_ram=["token_embd"] if spare else []
-    )
+    in_ram = ["token_embd"] if gpu and plan.paged_bytes and "output" in checkpoint.tensors else []
+    weights = opened(checkpoint.tensors, block_bytes=gpu * plan.parts["weights"], in_ram=in_ram)
     target, dflash = Target(ops, weights, checkpoint.spec, group), None
     if drafter:
-        extra = Weights(drafter.tensors, device, widen=widen, shrink_to=plan.shrink_drafter_to)
+        nbytes, encoding = gpu * plan.parts["drafter"], plan.shrink_drafter_to
+        extra = opened(drafter.tensors, block_bytes=nbytes, shrink_to=encoding)
         dflash = DFlash(target, extra, drafter.spec)
     weights.read("Loading the model", progress)
     if drafter:

@@ -24,7 +24,6 @@ from shoal.kernels.launch import launch
 from shoal.kernels.matrix import cdiv
 
 _MOST_SPLITS, _THREADS = 24, 128
-SHAPE = (32, 2)
 
 
 class View(NamedTuple):
@@ -71,7 +70,7 @@ def attend_in_splits(
     (_, heads, dim), kv_heads = queries.heads.shape, kv.pool.shape[1]
     parts = empty_partial(queries, view.splits, dim)
     group, constants, rope_fields = heads // kv_heads, softmax_constants(queries, kv), []
-    tile, sharers = (8 if group <= 8 else 16 * cdiv(group, 16), 4) if ropes else SHAPE
+    tile, sharers = (8 if group <= 8 else 16 * cdiv(group, 16), 4) if ropes else (64, 1)
     tiles, warps = cdiv(batch.span_rows * group, tile), sharers * cdiv(tile, 16)
     if isinstance(given, Projected):
         constants |= rope.rope_constants(given, kv)

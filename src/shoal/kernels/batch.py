@@ -142,6 +142,14 @@ class Projection(NamedTuple):
     routing: Routing | None = None
 
 
+class Ring(NamedTuple):
+    """A table in which each slot in turn has `size` pages, and cycles through them."""
+
+    first: int  # slot 0's first page
+    size: int
+    keeps_first: bool = False  # a sequence's first page has one more page to itself, ahead of those
+
+
 class PagedKV(NamedTuple):
     """One layer's keys and values.
 
@@ -151,6 +159,7 @@ class PagedKV(NamedTuple):
 
     pool: Tensor  # [2, kv_heads, pages, 64, head_dim]: keys, then values
     table: Tensor  # int32 [slots, width]
+    ring: Ring | None = None  # what the table holds, if it is that regular
 
 
 class Turns(NamedTuple):

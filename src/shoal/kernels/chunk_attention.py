@@ -2,12 +2,14 @@
 
 import math
 
+import torch
+
 from shoal.kernels import nvrtc
 from shoal.kernels.batch import PAGE_TOKENS, Batch, Operand, PagedKV, Queries
 from shoal.kernels.cold import Partial, padded_width
 from shoal.kernels.launch import launch
 from shoal.kernels.matrix import cdiv
-from shoal.kernels.rope import kv_fields
+from shoal.kernels.rope import kv_constants, kv_fields
 
 NO_WINDOW = 1 << 30
 
@@ -18,7 +20,7 @@ def attend_chunk(
 ) -> Operand:  # fmt: skip
     (rows, heads, dim), kv_heads = queries.heads.shape, kv.pool.shape[1]
     out = Operand.empty(rows, heads * dim, batch.counters)
-    warps, eights, resident = (4, 4, 2) if dim <= 128 else (2, 2, 1)
+    warps, eights, resident = _shape(kv.pool.device) if dim <= 128 else (2, 2, 1)
     tile = 8 * eights * warps
     kernel = nvrtc.kernel(
         "attend_chunk", 32 * warps, **softmax_constants(queries, kv), CAUSAL=causal, WARPS=warps,
@@ -39,11 +41,21 @@ def attend_onward(
     return attend_chunk(queries, kv, None, True, batch, first_page, earlier)
 
 
+def _shape(device: torch.device) -> tuple[int, int, int]:
+    """Warps, eights of queries in each, and blocks that a multiprocessor has room for."""
+    room = (
+        torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor
+        if device.type == "cuda"
+        else 0
+    )
+    return (4, 4, 2) if room > 2 * softmax_bytes(128, 128) else (8, 2, 1)
+
+
 def softmax_constants(queries: Queries, kv: PagedKV) -> dict[str, nvrtc.Constant]:
     """For softmax.cuh."""
     _, heads, dim = queries.heads.shape
     return {
-        "HEADS": heads, "KV_HEADS": kv.pool.shape[1], "DIM": dim, "WIDTH": padded_width(dim),
+        **kv_constants(kv), "HEADS": heads, "WIDTH": padded_width(dim),
         "SCALE": math.log2(math.e) / dim**0.5,
     }  # fmt: skip
 

@@ -39,7 +39,7 @@ class Matrix:
     columns: int
     experts: int = 1
     largest_scales: list[float] = field(default_factory=list)  # one, if quantised and written
-    then: Matrix | None = field(default=None, repr=False)  # the next that a pass reads
+    then: Matrix | Tensor | None = field(default=None, repr=False)  # what a pass reads next
 
     @staticmethod
     def zeros(

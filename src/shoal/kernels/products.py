@@ -45,6 +45,10 @@ class Product(NamedTuple):
     def rows(self) -> int:
         return len(self.routing.ids if self.routing else self.x.planes)
 
+    @property
+    def items_first(self) -> bool:
+        return self.rows <= MAX_ROUND_ROWS and not self.routing
+
     def problem(self) -> Problem:
         first, second, _, routing, (kind, out, *_), _ = self
         if first.columns % 8:
@@ -67,7 +71,7 @@ class Product(NamedTuple):
             "COLUMNS": first.columns, "OUTPUTS": first.rows,
             "SECOND_OUTPUTS": second.rows if second else 0, "OUT_STRIDE": written.stride(-2),
             "ENDING": ending.kind, "NORMS": x.squares is not None, "ROUTED": bool(routing),
-            "LISTED": bool(routing and routing.work),
+            "LISTED": bool(routing and routing.work), "ITEMS_FIRST": self.items_first,
             "FANOUT": routing.ids.numel() // len(x.planes) if routing else 1,
             **(router_constants(router[0]) if router else {}),
         }  # fmt: skip
@@ -90,6 +94,8 @@ class Product(NamedTuple):
         then, budget = self.first.then, _ahead_bytes(self.first.bands.device)
         if then is None:
             return [None, 0, 0, 0, 0]
+        if isinstance(then, Tensor):
+            return [then, 1, 0, 0, cdiv(then.nbytes, 128)]
         if then.experts > 1 and self.routing:  # these are asked for while memory is still busy
             budget //= 2 * (self.routing.ids.shape[1] - 1)
         band_bytes = then.bands.stride(0) * then.bands.itemsize
@@ -128,8 +134,8 @@ def multiply(product: Product, shape: Tiling | None = None) -> None:
     constants = product.constants() | {k.upper(): v for k, v in shape._asdict().items()}
     launch(
         nvrtc.kernel(name, 32 * shape.warps, **constants, PARTS=problem.parts),
-        (blocks, items, problem.parts), *product.arguments(),
-        shared_bytes=shape.shared_bytes(problem),
+        (*((items, blocks) if product.items_first else (blocks, items)), problem.parts),
+        *product.arguments(), shared_bytes=shape.shared_bytes(problem),
     )  # fmt: skip
 
 

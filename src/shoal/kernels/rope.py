@@ -71,15 +71,22 @@ def rope_constants(projected: Projected, kv: PagedKV) -> dict[str, nvrtc.Constan
     """For rope.cuh."""
     sums, heads, gains, _, (_, rotated, interleaved) = projected
     return {
-        "HEADS": heads, "KV_HEADS": kv.pool.shape[1], "DIM": kv.pool.shape[4],
+        **kv_constants(kv), "HEADS": heads,
         "SUM_PARTS": sums.shape[1], "NORMED": gains is not None, "ROTATED": rotated,
         "INTERLEAVED": interleaved,
     }  # fmt: skip
 
 
+def kv_constants(kv: PagedKV) -> dict[str, nvrtc.Constant]:
+    """For paged.cuh."""
+    (_, kv_heads, _, _, dim), (_, size, keeps_first) = kv.pool.shape, kv.ring or (0, 0, False)
+    return {"KV_HEADS": kv_heads, "DIM": dim, "RING": size, "KEEPS_FIRST": keeps_first}
+
+
 def kv_fields(kv: PagedKV) -> list[nvrtc.Argument]:
     """`PagedKV` in paged.cuh."""
-    return [*kv, kv.pool.shape[2], kv.table.shape[1]]
+    first = kv.ring.first if kv.ring else 0
+    return [kv.pool, kv.table, kv.pool.shape[2], kv.table.shape[1], first]
 
 
 def rope_fields(projected: Projected, batch: Batch) -> list[nvrtc.Argument]:

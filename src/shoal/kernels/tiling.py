@@ -56,8 +56,7 @@ class PrefillTiling(NamedTuple):
     groups: int
     resident: int
     stages: int
-    unrolling: int
-    late: int
+    late: bool
 
     def blocks(self, bands: int) -> int:
         return cdiv(bands, self.bands * self.warps)
@@ -83,7 +82,7 @@ def candidates(problem: Problem) -> list[Tiling]:
     shapes = [
         RoundTiling(bands, warps, groups, max(1, min(resident // warps, 16)), eager)
         for bands, most, resident, eager in _for_round(problem)
-        for warps in [cdiv(problem.pieces, cdiv(problem.pieces, most))]
+        for warps in [_evenly(problem.pieces, most)]
     ]
     fitting = [shape for shape in shapes if shape.shared_bytes(problem) <= MOST_SHARED_BYTES]
     return [*dict.fromkeys(fitting)] or [RoundTiling(1, 1, groups, 8, False)]
@@ -91,48 +90,38 @@ def candidates(problem: Problem) -> list[Tiling]:
 
 def _for_round(problem: Problem) -> list[tuple[int, int, int, bool]]:
     """Bands and at most how many warps in a block, warps in a multiprocessor, and eagerness."""
-    if not all(encoding.quantised for encoding in problem.encodings[: 1 + problem.routed]):
-        return [
-            (1, 6, 12, False),
-            (1, 4, 16, False),
-            (1, 4, 12, True),
-            (1, 8, 16, False),
-            (1, 2, 12, False),
-            (2, 4, 8, False),
-            (2, 2, 8, False),
-            (1, 1, 16, False),
-        ]
+    first, second = (encoding.quantised for encoding in problem.encodings)
+    if problem.routed and not (first and second):
+        return [(1, 4, 16, False), (1, 1, 16, False), (1, 6, 12, False)]
+    if not first:
+        return [(1, 6, 12, False), (1, 4, 12, True), (1, 4, 16, False)]
     if problem.bands <= 2 * _ONE_WAVE and not problem.routed:
-        return [(1, 16, 16, False), (1, 16, 16, True), (1, 8, 16, True), (1, 32, 32, False)]
-    return [
-        (1, 4, 20, False), (1, 4, 20, True), (1, 4, 24, False), (1, 4, 28, False),
-        (1, 8, 24, False), (1, 8, 40, False),
-        (2, 4, 16, False), (2, 4, 20, False), (2, 4, 12, True), (2, 8, 16, False),
-        (2, 8, 24, False), (2, 8, 16, True), (2, 2, 16, False),
-        (4, 4, 12, False), (4, 4, 8, True), (4, 8, 16, False), (2, 1, 16, False), (4, 1, 12, False),
-    ]  # fmt: skip
+        return [(1, 16, 16, False), (1, 16, 16, True), (1, 32, 32, False)]
+    single = [(1, 4, 20, False), (1, 4, 24, False)]
+    if problem.routed:
+        return [*single, (1, 4, 20, True), (2, 4, 16, False), (1, 4, 28, False)]
+    return [*single, (2, 4, 16, False), (2, 8, 16, False)] if second else single
 
 
 def _for_prefill(problem: Problem) -> list[PrefillTiling]:
-    small = PrefillTiling(1, 4, 8, 2, 3, 1, 0)
+    """Only with three stages do two blocks fit in an RTX card's multiprocessor."""
     if not problem.routed and problem.bands * min(problem.most_rows, 4096) <= 128 * 1024:
-        return [small]
-    return [
-        PrefillTiling(2, 4, _PREFILL_TOKENS // 8, 2, s, u, late)
-        for s, u in ((3, 1), (4, 4))
-        for late in (0, 1, 2)
-    ]
+        return [PrefillTiling(1, 4, 8, 2, 3, False)]  # larger blocks would be too few
+    choices = (3, True), (4, True), (4, False) if problem.routed else (3, False)
+    return [PrefillTiling(2, 4, _PREFILL_TOKENS // 8, 2, *choice) for choice in choices]
 
 
 def mixture_tiling(problem: Problem, fanout: int) -> tuple[int, int]:
     """Warps in a block, and blocks that must fit in a multiprocessor's registers."""
     if problem.most_rows > 1:
         return 8, 1
-    pieces, most, resident = (
-        fanout * problem.pieces,
-        *((18, 1) if problem.bands <= _ONE_WAVE else (6, 2)),
-    )
-    return cdiv(pieces, cdiv(pieces, most)), resident
+    most, resident = (18, 1) if problem.bands <= _ONE_WAVE else (8, 2)
+    return _evenly(fanout * problem.pieces, most), resident
+
+
+def _evenly(pieces: int, most_warps: int) -> int:
+    """The fewest warps that take no more turns than the most would."""
+    return cdiv(pieces, cdiv(pieces, most_warps))
 
 
 def item_size(rows: int) -> int:

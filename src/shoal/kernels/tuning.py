@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -52,15 +52,15 @@ def tune(products: Sequence[Product], in_workspace: Scope, progress: Progress) -
         del trials
         best = times.index(min(others)) if min(others) < _WORTHWHILE * first else 0
         tiling.chosen[problem] = candidates[best]
+        _RECORD.update({f"{card}, {problem}": str(candidates[best])})
         progress("Timing kernels on this card", done, len(new))
-    _RECORD.update({f"{card}, {problem}": str(tiling.chosen[problem]) for problem in new})
 
 
 def time_us(trials: Sequence[Product], shape: Tiling) -> float:
     """Of one launch, in a graph."""
     graph, times = torch.cuda.CUDAGraph(), []
     multiply(trials[0], shape)
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with torch.cuda.stream(_side_stream(torch.cuda.current_device())):
         graph.capture_begin(capture_error_mode="relaxed")
         try:
             for trial in trials:
@@ -76,6 +76,12 @@ def time_us(trials: Sequence[Product], shape: Tiling) -> float:
         ended.synchronize()
         times.append(1e3 * began.elapsed_time(ended) / len(trials))
     return float(min(times))
+
+
+@cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    """Just one, since PyTorch keeps a block of memory for each that has captured."""
+    return torch.cuda.Stream(device)
 
 
 def is_large(product: Product) -> bool:

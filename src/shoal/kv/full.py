@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shoal.checkpoint.spec import LayerSpec, ModelSpec
-from shoal.kernels.batch import PAGE_TOKENS, Batch, Operand, PagedKV, Projected, Queries
+from shoal.kernels.batch import PAGE_TOKENS, Batch, Operand, PagedKV, Projected, Queries, Ring
 from shoal.kernels.cold import ColdKV, Kinds, Reach
 from shoal.kernels.matrix import cdiv
 from shoal.kernels.twins import Twins
@@ -98,7 +98,7 @@ class FullLayers:
         pools = new_pool(layers * capacity.slots * (1 + ring))
         shape = (layers, 2, spec.kv_heads, capacity.slots * (1 + ring), PAGE_TOKENS, spec.head_dim)
         self._hot = PagedKV(pools.view(shape), table)
-        self._layers = [PagedKV(self._hot.pool[i], table) for i in range(layers)]
+        self._layers = [PagedKV(pool, table, Ring(0, ring, True)) for pool in self._hot.pool]
         in_order = torch.arange(self._cell, dtype=torch.int32).repeat(capacity.slots, 1)
         self._scratch = PagedKV(new_pool(self._cell if layers else 0), in_order.to(device))
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shoal.checkpoint.spec import LayerSpec
-from shoal.kernels.batch import PAGE_TOKENS, Batch, Operand, PagedKV, Projected, Queries
+from shoal.kernels.batch import PAGE_TOKENS, Batch, Operand, PagedKV, Projected, Queries, Ring
 from shoal.kernels.matrix import cdiv
 from shoal.kernels.twins import Twins
 from shoal.kv.host import Selection
@@ -52,7 +52,10 @@ class Rings:
         self.pool = new_pool(self._first_scratch + cdiv(scratch_tokens, PAGE_TOKENS))
         self._tables = torch.arange(self._first_scratch, dtype=torch.int32).view(layers, slots, -1)
         tables = self._tables.to(self.pool.device)
-        self.layers = [InRing(PagedKV(self.pool, table)) for table in tables]
+        rings = (Ring(layer * slots * self.ring_pages, self.ring_pages) for layer in range(layers))
+        self.layers = [
+            InRing(PagedKV(self.pool, *each)) for each in zip(tables, rings, strict=True)
+        ]
 
     def window(self, slot: int, pages: int) -> Selection:
         """What every layer needs to go on after a sequence's first `pages` pages."""

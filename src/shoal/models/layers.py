@@ -115,6 +115,7 @@ class ExpertMLP:
 
         self.down = linked(self.down, following)
         self.gate_up[-1] = linked(self.gate_up[-1], self.down.routed)
+        self.router = [replace(self.router[0], then=self.bias)]
         return self.router[0]
 
 

@@ -19,7 +19,7 @@ from shoal.kernels.tiles import TILE_ROWS
 from shoal.kv import pinned
 from shoal.progress import Progress
 
-_PIECE_BYTES = 32 * 2**20
+_PIECE_BYTES, _LINE_BYTES = 32 * 2**20, 128
 _READERS = min(8, os.cpu_count() or 1)
 
 
@@ -37,15 +37,18 @@ class Weights:
 
     def __init__(
         self, tensors: Mapping[str, StoredTensor], device: torch.device, *,
-        widen: bool = False, shrink_to: Encoding | None = None, in_ram: Sequence[str] = (),
+        widen: bool = False, shrink_to: Encoding | None = None, block_bytes: int = 0,
+        in_ram: Sequence[str] = (),
     ) -> None:  # fmt: skip
         """`widen` keeps all but experts in float32; `shrink_to` quantises float matrices.
 
-        The matrices named by `in_ram` stay in pinned memory, where kernels can read them.
+        With `block_bytes`, matrices are cut from one block of that size, and none is rounded up.
+        Those named by `in_ram` stay in pinned memory instead, where kernels can read them.
         """
         self.device, self.nbytes, self._in_ram = device, 0, in_ram
         self._tensors, self._widen, self._shrink_to = tensors, widen, shrink_to
         self._pieces: list[_Piece] = []
+        self._block = torch.zeros(block_bytes, dtype=torch.uint8, device=device)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -104,12 +107,12 @@ class Weights:
         held_rows = rows if len(sources) == 1 else cdiv(rows, band_rows) * TILE_ROWS
         if self._widen and experts == 1 and encoding is not self._shrink_to:
             matrix = Matrix.widened(held_rows, columns, self.device)
-        elif in_ram:
+        elif in_ram or len(self._block):
             matrix = Matrix.zeros(encoding, held_rows, columns, experts, torch.device("meta"))
-            matrix = replace(matrix, bands=pinned.zeros_like(matrix.bands, self.device))
+            matrix = replace(matrix, bands=self._place(matrix.bands, in_ram))
         else:
             matrix = Matrix.zeros(encoding, held_rows, columns, experts, self.device)
-        self.nbytes += matrix.bands.nbytes
+        self.nbytes += _LINE_BYTES * cdiv(matrix.bands.nbytes, _LINE_BYTES)
 
         step = max(1, _PIECE_BYTES // (TILE_ROWS * first.row_bytes)) * band_rows
         run = rows if rows % band_rows else first.rows  # every expert starts a band
@@ -120,6 +123,13 @@ class Weights:
                     _Piece(matrix, i * matrix.bands_each + row // band_rows, selected)
                 )
         return matrix
+
+    def _place(self, like: Tensor, in_ram: bool) -> Tensor:
+        if in_ram:
+            return pinned.zeros_like(like, self.device)
+        taken = self._block[: like.nbytes]
+        self._block = self._block[_LINE_BYTES * cdiv(like.nbytes, _LINE_BYTES) :]
+        return taken.view(like.dtype).view(like.shape)
 
     def _read_ahead(self) -> Iterator[tuple[_Piece, list[Tensor]]]:
         def read(piece: _Piece) -> tuple[_Piece, list[Tensor]]:

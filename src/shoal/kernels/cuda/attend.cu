@@ -53,15 +53,31 @@ struct Tile {
     }
 
     DEVICE int oldest(int query, int window) const {
-        return HOT && blockIdx.x == STRIDE
-                   ? 0
-                   : (start + depth(query) | HOT * (PAGE_TOKENS - 1)) - window + 1;
+        int position = start + depth(query), end_of_page = position | (PAGE_TOKENS - 1);
+        return HOT && blockIdx.x == STRIDE ? 0 : (HOT ? end_of_page : position) - window + 1;
     }
     DEVICE int newest(int query) const { return start + (CAUSAL ? depth(query) : rows - 1); }
 };
 
+// A lone row's page is asked for before its own `token` is written there. The threads that copied
+// the stale one overwrite it, so no barrier is needed between the two.
+DEVICE void await_page(const Arguments& a, Page& copy, int page, word token) {
+    word d = own_channel(), copier = token % (THREADS / HEAD_LANES);
+    bool mends = ROPES && token < PAGE_TOKENS && copier == threadIdx.x / HEAD_LANES && d < DIM;
+    uint4 key, value;
+    if (mends) {
+        key = stream4((const word*)(a.kv.at(blockIdx.y, page) + token * DIM + d));
+        value = stream4((const word*)(a.kv.at(KV_HEADS + blockIdx.y, page) + token * DIM + d));
+    }
+    await_copies_except<0>();
+    if (mends) {
+        *(uint4*)(copy.keys[token].channels + d) = key;
+        *(uint4*)(copy.values[token].channels + d) = value;
+    }
+}
+
 // The block that finishes last does it, so none waits for another.
-DEVICE void merge_if_last(const Arguments& a) {
+DEVICE void merge_if_last(const Arguments& a, bool alive) {
     __shared__ bool last;
     __syncthreads();
     if (!threadIdx.x) last = arrive(a.arrivals + blockIdx.y) == SPLITS - 1;
@@ -70,7 +86,7 @@ DEVICE void merge_if_last(const Arguments& a) {
          member += THREADS / HEAD_LANES) {
         word index = blockIdx.y * GROUP + member;
         float gate = a.gates ? a.gates[index] : 1;
-        Merged::of<SPLITS, DIM>(a.parts, index * SPLITS).store(a.out, index, gate, true);
+        Merged::of<SPLITS, DIM>(a.parts, index * SPLITS).store(a.out, index, gate, alive);
     }
 }
 
@@ -79,14 +95,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attend(const Arguments 
     Tile tile(a);
     int first = 0, end = 1, page;
     auto copy = [&] {
-        const half *keys = a.kv.at(blockIdx.y, page),
-                   *values = a.kv.at(KV_HEADS + blockIdx.y, page);
-        copy_vectors<PAGE_TOKENS, THREADS>(shared.page.keys, [&](int token) {
-            return keys + token * DIM;
-        });
-        copy_vectors<PAGE_TOKENS, THREADS>(shared.page.values, [&](int token) {
-            return values + token * DIM;
-        });
+        copy_tokens<THREADS>(shared.page.keys, a.kv.at(blockIdx.y, page));
+        copy_tokens<THREADS>(shared.page.values, a.kv.at(KV_HEADS + blockIdx.y, page));
     };
     auto start = [&] {
         if (!HOT || blockIdx.x < STRIDE) {
@@ -106,8 +116,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attend(const Arguments 
     start();
 #endif
     if (first < end)
-        copy_vectors<QUERIES, THREADS>(shared.queries, [&](word query) {
-            return a.queries + tile.index(query) * DIM;
+        copy_vectors<QUERIES, THREADS>(shared.queries, [&](int first, word own, word d) {
+            return a.queries + tile.index(first + own) * DIM + d;
         });
 
     int own = warp() / SHARERS * 16;
@@ -120,24 +130,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attend(const Arguments 
             return View{tile.oldest(query, a.window) - position, tile.newest(query) - position};
         };
         commit_copies();
-        // The first page was asked for before the row's own key and value were written to it.
-        word token = tile.start - first * PAGE_TOKENS, d = own_channel();
-        bool mends = ROPES && token < PAGE_TOKENS &&
-                     token % (THREADS / HEAD_LANES) == threadIdx.x / HEAD_LANES && d < DIM;
-        uint4 key, value;
-        if (mends) key = stream4((const word*)(a.kv.at(blockIdx.y, page) + token * DIM + d));
-        if (mends)
-            value = stream4((const word*)(a.kv.at(KV_HEADS + blockIdx.y, page) + token * DIM + d));
-        await_copies_except<0>();
-        if (mends)
-            *(uint4*)(shared.page.keys[token].channels +
-                      d) = key,
-                      *(uint4*)(shared.page.values[token].channels + d) = value;
+        await_page(a, shared.page, page, tile.start - first * PAGE_TOKENS);
         __syncthreads();
         softmax.add(shared.queries + own, shared.page, true, view, [] {});
     }
 
     // The sums take the queries' place, and go out from there in whole sectors.
+    __syncwarp();
     UNROLLED for (int eight = 0; eight < EIGHTS; eight++) {
         int query = own + 8 * eight + lane_g();
         float total = sum_of<4>(softmax.total[eight]), weight = __fdividef(1, total);
@@ -157,5 +156,5 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attend(const Arguments 
             *(uint4*)(a.parts.values + (tile.index(query) * SPLITS + blockIdx.x) * DIM + d) =
                 *(uint4*)(shared.queries[query].channels + d);
     }
-    if (MERGES) merge_if_last(a);
+    if (MERGES) merge_if_last(a, tile.count > 0);
 }

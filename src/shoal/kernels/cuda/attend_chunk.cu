@@ -36,13 +36,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend_chunk(con
     int seen_by_all = start + row_of(QUERIES) - a.window + 1, page = a.kv.page(slot, first);
 
     auto copy = [&](Vector* to, int plane) {
-        const half* from = a.kv.at(plane, page);
-        copy_vectors<PAGE_TOKENS, THREADS>(to, [&](word token) { return from + token * DIM; });
+        copy_tokens<THREADS>(to, a.kv.at(plane, page));
         commit_copies();
     };
     auto arrived = [] { await_copies_except<0>(), __syncthreads(); };
-    copy_vectors<QUERIES, THREADS>(shared.queries, [&](word query) {
-        return a.queries + index_of(query) * DIM;
+    copy_vectors<QUERIES, THREADS>(shared.queries, [&](int first, word own, word d) {
+        return a.queries + index_of(first + own) * DIM + d;
     });
     copy(shared.page.keys, kv_head);
 
@@ -75,6 +74,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend_chunk(con
     // Each warp turns its sums round where its queries were, so that it writes whole rows.
     auto turned = (float (*)[WIDTH + 8])(shared.queries + own);
     static_assert(EIGHTS >= 2);
+    __syncwarp();
     UNROLLED for (int eight = 0; eight < EIGHTS; eight++) {
         float weight = __fdividef(
             a.gates ? a.gates[index_of(own + 8 * eight + lane_g())] : 1,

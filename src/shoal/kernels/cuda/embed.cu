@@ -10,7 +10,7 @@ struct Arguments {
 extern "C" __global__ void embed(const Arguments a) {
     int row = blockIdx.x, chunk = 4 * blockIdx.y + warp(), token = a.tokens[row];
     FIRST<1> loaded = {};
-    if (lane_g() == token % 8)  // the table may be across the bus
+    if (lane_g() == token % 8 && 64 * chunk < COLUMNS)  // the table may be across the bus
         loaded.load(a.table.bands + (long long)(token / 16) * FIRST<1>::BAND_WORDS, chunk);
     float unit = FIRST<1>::unit(a.table.headroom, token % 16 / 8);
     UNROLLED for (int s = 0; s < 2; s++) {

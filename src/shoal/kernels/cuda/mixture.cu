@@ -24,7 +24,7 @@ DEVICE void multiply(Matrix matrix, word band, const half* x, word number, float
     });
 }
 
-DEVICE void add_products(const Arguments& a, int plane, float (&products)[FANOUT]) {
+DEVICE void add_products(const Arguments& a, Plane plane, float (&products)[FANOUT]) {
     __shared__ float kept[FANOUT][PIECES][16];
     ROLLED for (word turn = warp(); turn < FANOUT * PIECES; turn += WARPS) {
         word pair = turn / PIECES, number = turn % PIECES, band = blockIdx.x;
@@ -37,13 +37,14 @@ DEVICE void add_products(const Arguments& a, int plane, float (&products)[FANOUT
         else multiply<SECOND>(matrix, band, x, number, kept[pair][number]);
         if (FANOUT * PIECES <= WARPS) break;
     }
-    if (plane) a.ahead.read(0);
+    if (plane == ORDINARY) a.ahead.read(0);
     __syncthreads();
     UNROLLED for (int pair = 0; pair < FANOUT && !warp(); pair++) {
         float sum = 0, unit = pair < FANOUT - 1 ? FIRST<1>::unit(a.first.headroom, lane_n() / 8)
                                                 : SECOND<1>::unit(a.second.headroom, lane_n() / 8);
         UNROLLED for (int i = 0; i < PIECES; i++) sum += kept[pair][i][lane_n()];
-        products[pair] = fmaf(sum, unit * (plane ? 1 : OUTLIER_SCALE), plane ? 0 : products[pair]);
+        if (plane == OUTLIERS) unit *= OUTLIER_SCALE;
+        products[pair] = fmaf(sum, unit, plane == ORDINARY ? 0 : products[pair]);
     }
 }
 
@@ -60,8 +61,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) mixture(const
     if (ENDING == STREAM && finishes) ending.load(a, row, n);
     if (LONE) {
         word outliers = load((const word*)a.x.outliers);
-        add_products(a, 1, products);
-        if (outliers) __syncthreads(), add_products(a, 0, products);
+        add_products(a, ORDINARY, products);
+        if (outliers) __syncthreads(), add_products(a, OUTLIERS, products);
     } else if (!blockIdx.y) {
         a.ahead.read(0);
     }

@@ -5,9 +5,15 @@
 struct PagedKV {
     half* pool;
     const int* table;
-    int pages, width;
+    int pages, width, first;
 
-    DEVICE int page(int slot, word number) const { return table[slot * width + number % width]; }
+    // A RING's table is worked out, which takes a load off the path to its keys.
+    DEVICE int page(int slot, word number) const {
+        if constexpr (!RING) return table[slot * width + number % width];
+        else
+            return first + slot * (KEEPS_FIRST + RING) +
+                   (KEEPS_FIRST && !number ? 0 : KEEPS_FIRST + number % RING);
+    }
 
     // Planes are the KV heads' keys, and then their values.
     DEVICE half* at(int plane, int page) const {

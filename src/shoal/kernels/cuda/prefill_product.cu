@@ -5,7 +5,7 @@
 // blocks of rows or work items.
 #include <product.cuh>
 
-constexpr int UNROLL = UNROLLING;
+constexpr int UNROLL = STAGES == 4 ? 4 : 1;  // then stages and places in a tile are constants
 constexpr int THREADS = 32 * WARPS, TOKENS = 8 * GROUPS, CHUNKS = (COLUMNS + 63) / 64;
 constexpr int SWEEP = THREADS / 8;  // tokens whose 64 columns the block copies at once
 
@@ -19,6 +19,7 @@ DEVICE uint4* staged(word stage, word token, word piece) {
     return (uint4*)shared_memory() + (stage * TOKENS + token) * 8 + (piece ^ token % 2 * 4);
 }
 
+// Over USED groups of tokens. LATE, a chunk's weights are asked for once the last are unpacked.
 template <class Chunk, int USED>
 DEVICE void accumulate(
     const half* x, int count, const word* bands, int headroom, float (&acc)[GROUPS][BANDS][4]
@@ -63,7 +64,7 @@ DEVICE void accumulate(
             decltype(now[0].unpack(0, s, headroom)) weights[BANDS];
             UNROLLED for (int b = 0; b < BANDS; b++) weights[b] = now[b].unpack(0, s, headroom);
             if (LATE && s) load_next();
-            if (LATE == 2 && s) keep_order();
+
             const uint4* first = staged(chunk % STAGES, lane_g(), 4 * s + lane_t());
             UNROLLED for (int group = 0; group < USED; group++) {
                 uint4 x = first[64 * group];

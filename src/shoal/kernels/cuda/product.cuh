@@ -1,10 +1,22 @@
-// What the product kernels are given: the fields that matmul.py packs, in its order.
+// What the product kernels are given. products.py packs the fields, and defines these:
+//
+//   FIRST, SECOND            the matrices' encodings, both COLUMNS wide
+//   OUTPUTS, SECOND_OUTPUTS  their rows; of one expert, if the product is ROUTED
+//   LISTED                   the rows come from a WorkList. Otherwise a routed row is alone
+//   FANOUT                   pairs of a row and an expert that share one row of `x`
+//   NORMS                    `x` has a norm that is not finished
+//   ENDING, OUT_STRIDE       what becomes of the sums, and how far apart their rows lie
+//   ITEMS_FIRST              blocks with the same weights run together, and so read them once
 #pragma once
 #include <operand.cuh>
 #include <weights.cuh>
 
 constexpr int BANDS_EACH = (OUTPUTS + 15) / 16;  // of the first matrix, or of one of its experts
 
+DEVICE word band_block() { return ITEMS_FIRST ? blockIdx.y : blockIdx.x; }
+DEVICE word item_block() { return ITEMS_FIRST ? blockIdx.x : blockIdx.y; }
+
+enum Plane { OUTLIERS, ORDINARY };
 enum Ending { FLOATS, BFLOAT16S, SWIGLU, STREAM };
 
 #ifdef CHOSEN
@@ -17,12 +29,12 @@ struct Ahead {
     int bands, band_bytes, offset, lines;  // `lines` of 128 bytes from `offset` in each band
 
     DEVICE void read(word expert) const {
-        ROLLED for (word band = blockIdx.x; band < bands; band += gridDim.x)
+        word blocks = ITEMS_FIRST ? gridDim.y : gridDim.x;
+        ROLLED for (word band = band_block(); band < bands; band += blocks) {
+            const char* own = weights + (unsigned long long)(expert * bands + band) * band_bytes;
             ROLLED for (word line = threadIdx.x; line < lines; line += blockDim.x)
-                prefetch(
-                    weights + (unsigned long long)(expert * bands + band) * band_bytes +
-                    (offset + 128 * line)
-                );
+                prefetch(own + (offset + 128 * line));
+        }
     }
 };
 
@@ -47,11 +59,11 @@ struct Item {
 
     // False if there is no such item. Does no more than it takes to ask for the weights.
     DEVICE bool find(const Arguments& a, int tokens) {
-        first = blockIdx.y;
+        first = item_block();
         if (!ROUTED) first *= tokens;
-        else if (!LISTED) expert = a.items[blockIdx.y];
+        else if (!LISTED) expert = a.items[item_block()];
         if (!LISTED) return true;
-        uint2 entry = load2((const word*)a.items + 2 * blockIdx.y);
+        uint2 entry = load2((const word*)a.items + 2 * item_block());
         expert = entry.x - 1, first = entry.y;
         return entry.x;
     }

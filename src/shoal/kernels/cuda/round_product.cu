@@ -1,7 +1,8 @@
 // A round's product with a matrix, two stacked ones, or each of its experts.
 //
 // A block has BANDS bands and 8 GROUPS tokens, and its WARPS warps take turns at the pieces.
-// Grid: blocks of bands, then blocks of rows or work items, then PARTS ranges of columns.
+// An EAGER warp loads a piece's activations with its weights. Grid: blocks of bands, blocks of rows
+// or work items, and PARTS ranges of columns.
 #include <round.cuh>
 
 constexpr int THREADS = 32 * WARPS, TOKENS = 8 * GROUPS;
@@ -76,49 +77,59 @@ DEVICE void product(
     // By whole warps, since their lanes exchange values.
     auto finishes = [&](int turn) { return token_of(turn) / 2 * 2 < min(item.count, TOKENS); };
 
-    auto add = [&](int plane, word first) {
+    auto add_plane = [&](Plane plane, word first) {
+        bool first_pass = plane == ORDINARY;
+        auto exists = [&](int step) { return step < MOST && (EVEN || first + step * WARPS < end); };
         P piece;
-        auto exists = [&](int turn) { return turn < MOST && (EVEN || first + turn * WARPS < end); };
         if (exists(0)) piece.load_weights(weights, first);
         keep_order();
-        if (plane) item.count_rows(a);
+        if (first_pass) item.count_rows(a);
         const half* rows[GROUPS];
-        UNROLLED for (int group = 0; group < GROUPS; group++)
-            rows[group] = a.x.planes + item.row(a, 8 * group + lane_g()) / FANOUT * 2 * COLUMNS +
-                          plane * COLUMNS;
+        UNROLLED for (int group = 0; group < GROUPS; group++) {
+            word row = item.row(a, 8 * group + lane_g()) / FANOUT;
+            rows[group] = a.x.planes + row * 2 * COLUMNS + plane * COLUMNS;
+        }
         if (EAGER && exists(0)) piece.load_rows(rows, first);
-        if (plane) outliers = load((const word*)a.x.outliers);
+        if (first_pass) outliers = load((const word*)a.x.outliers);
         UNROLLED for (int turn = 0; turn < TURNS; turn++) {
             word row = item.row(a, token_of(turn));
-            if (plane && finishes(turn)) tokens[turn].load(a, row, band);
+            if (first_pass && finishes(turn)) tokens[turn].load(a, row, band);
         }
         keep_order();
-        ROLLED for (int turn = 0; turn < MOST; turn++) {
-            if (!exists(turn)) break;
-            word own = first + turn * WARPS;
+
+        ROLLED for (int step = 0; step < MOST; step++) {
+            if (!exists(step)) break;
+            word own = first + step * WARPS;
             if (!EAGER) piece.load_rows(rows, own);
             piece.multiply(matrix.headroom, [&](int b, word token, word n, float sum) {
                 float& to = kept[b][WARPS > 1 ? own - begin : 0][token][n];
-                to = WARPS > 1 || !turn ? sum : to + sum;
+                to = WARPS > 1 || !step ? sum : to + sum;
             });
-            if (exists(turn + 1)) piece.load_weights(weights, own + WARPS);
-            if (EAGER && exists(turn + 1)) piece.load_rows(rows, own + WARPS);
+            if (exists(step + 1)) piece.load_weights(weights, own + WARPS);
+            if (EAGER && exists(step + 1)) piece.load_rows(rows, own + WARPS);
         }
-        if (plane && !LISTED && (ROUTED ? item.expert < a.experts : !blockIdx.y && !blockIdx.z))
-            a.ahead.read(item.expert);
+        // Several rows' experts are so many that they would push each other out of L2.
+        bool reads_ahead =
+            ROUTED ? !LISTED && item.expert < a.experts : !item_block() && !blockIdx.z;
+        if (first_pass && reads_ahead) a.ahead.read(item.expert);
         __syncthreads();
-        float unit = P::Weights::unit(matrix.headroom, lane_n() / 8) * (plane ? 1 : OUTLIER_SCALE);
+
+        float unit = P::Weights::unit(matrix.headroom, lane_n() / 8);
+        if (plane == OUTLIERS) unit *= OUTLIER_SCALE;
         UNROLLED for (int turn = 0; turn < TURNS; turn++)
             UNROLLED for (int b = 0; b < BANDS; b++) {
                 if (!finishes(turn)) continue;
                 float sum = 0;
                 UNROLLED for (int i = 0; i < KEPT; i++)
                     if (EVEN || begin + i < end) sum += kept[b][i][token_of(turn)][lane_n()];
-                tokens[turn].sums[b] = fmaf(sum, unit, plane ? 0 : tokens[turn].sums[b]);
+                tokens[turn].sums[b] = fmaf(sum, unit, first_pass ? 0 : tokens[turn].sums[b]);
             }
     };
-    add(1, begin + warp());
-    if (outliers) __syncthreads(), add(0, unhoisted(begin + warp()));
+    add_plane(ORDINARY, begin + warp());
+    if (outliers) {
+        __syncthreads();
+        add_plane(OUTLIERS, unhoisted(begin + warp()));
+    }
     UNROLLED for (int turn = 0; turn < TURNS; turn++)
         if (finishes(turn))
             tokens[turn].finish(a, token_of(turn) < item.count, band, offset, outputs);
@@ -140,9 +151,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) round_product(co
     Item item;
     if (!item.find(a, TOKENS)) return;
 #endif
-    int band = blockIdx.x * BANDS;
-    bool second = ROUTED ? item.expert == a.experts : SECOND_OUTPUTS && band >= BANDS_EACH,
-         below = second && !ROUTED;
+    int band = band_block() * BANDS;
+    bool below = !ROUTED && SECOND_OUTPUTS && band >= BANDS_EACH;  // in a stacked matrix
+    bool second = ROUTED ? item.expert == a.experts : below;
     if (below) band -= (BANDS_EACH + BANDS - 1) / BANDS * BANDS;
     Matrix matrix = second ? a.second : a.first;
     int own = second ? band : item.expert * BANDS_EACH + band;

@@ -16,17 +16,22 @@ struct View {
     int oldest, newest;
 };  // the tokens of a page that a query sees
 
-// Starts copying COUNT vectors. `source` gives each.
+// Starts copying COUNT vectors. `source(a, b, d)` points at channel d of vector a + b.
 template <int COUNT, int THREADS, class Source>
 DEVICE void copy_vectors(Vector* to, Source source) {
     constexpr int LANES = WIDTH / 8, SWEEP = THREADS / LANES;
-    word d = threadIdx.x % LANES * 8;
+    word d = threadIdx.x % LANES * 8, own = threadIdx.x / LANES;
     bool present = DIM == WIDTH || d < DIM;
-    UNROLLED for (int first = 0; first < COUNT; first += SWEEP) {
-        int own = first + threadIdx.x / LANES;
-        if (COUNT % SWEEP == 0 || own < COUNT)
-            copy_async(to[own].channels + d, source(own) + present * d, present);
-    }
+    UNROLLED for (int first = 0; first < COUNT; first += SWEEP)
+        if (COUNT % SWEEP == 0 || first + own < COUNT)
+            copy_async((to + own + first)->channels + d, source(first, own, present * d), present);
+}
+
+template <int THREADS>
+DEVICE void copy_tokens(Vector* to, const half* page) {
+    copy_vectors<PAGE_TOKENS, THREADS>(to, [&](int first, word own, word d) {
+        return page + (own * DIM + d) + first * DIM;
+    });
 }
 
 // SHARERS warps have the same queries. They share out a page's keys, and then the values' channels.

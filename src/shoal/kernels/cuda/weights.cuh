@@ -6,7 +6,11 @@
 //
 // An integer q, masked out of its word, is already the subnormal float16 q / 2**24, so one FMA on a
 // pair makes two weights. To keep them from being subnormal too, the scales are raised as far as
-// float16 goes, and the caller multiplies its sums by `unit`.
+// float16 goes, and the caller multiplies its sums by `unit`. With r = headroom + RAISED:
+//
+//             q times        scale times   min and weight times
+//   top       2**-24         2**r          2**(r - 24)
+//   bottom    2**(SHIFT-24)  2**r          2**(r + SHIFT - 24)
 #pragma once
 #include <warp.cuh>
 
@@ -66,7 +70,7 @@ struct Tiled {
     }
 
     static DEVICE float unit(int headroom, int row) {
-        return __uint_as_float(127 + 24 - RAISED - headroom - row * SHIFT << 23);
+        return __uint_as_float((127 + 24 - RAISED - headroom - row * SHIFT) << 23);
     }
 
     static DEVICE word raised(word d, int headroom, word more) {
@@ -122,7 +126,7 @@ struct Centred {
     uint2 scale, offset;
 
     DEVICE Centred(word scales) : scale(spread(scales)) {
-        constexpr word MIDDLES = 1 << MIDDLE | 1 << MIDDLE + SHIFT + 16;  // subnormal, as q is
+        constexpr word MIDDLES = 1 << MIDDLE | 1 << (MIDDLE + SHIFT + 16);  // subnormal, as q is
         offset = spread(mul2(scales, MIDDLES | NEGATIVE | NEGATIVE_HIGH));
     }
 
