@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from shoal.checkpoint.spec import LayerSpec, ModelSpec, Rope
+from shoal.kernels.cold import Kinds
 from shoal.kv.cache import KVCache
 from shoal.kv.capacity import Capacity
 
@@ -24,7 +25,7 @@ def cache_for(windows, architecture="laguna", context=CONTEXT):
 def run_pass(layers, windows, slot, start, rows, kept):
     """Write and then read each layer as attention does. Rows after `kept` are rejected drafts."""
     for number, (layer, window) in enumerate(zip(layers, windows, strict=True)):
-        pool, table = layer.kv
+        pool, table, _ = layer.kv
         seen = torch.arange(max(0, start - window + 1) if window else 0, start + rows)
         pages = table[slot, seen // PAGE % table.shape[1]].long()
         marks = (number * SLOTS + slot) * CONTEXT + seen.double()
@@ -57,6 +58,15 @@ def test_a_drafters_full_layer_keeps_the_whole_context_and_a_block_past_its_end(
     cache = cache_for([None], "dflash")
     run_pass(cache.layers, [None], 1, 0, CONTEXT, CONTEXT)
     run_pass(cache.layers, [None], 1, CONTEXT, 16, 0)
+
+
+@pytest.mark.parametrize("architecture", ["laguna", "dflash"])
+def test_the_ring_that_kernels_work_out_is_the_table_that_twins_read(architecture):
+    for layer in cache_for([None, 65, None, 65, 512], architecture).for_round(Kinds()):
+        _, table, (first, size, keeps_first) = layer.kv
+        numbers = torch.arange(table.shape[1])
+        own = torch.where(numbers > 0, keeps_first + numbers % size, 0)
+        assert torch.equal(table, first + torch.arange(SLOTS)[:, None] * (keeps_first + size) + own)
 
 
 def test_rings_do_not_grow_with_the_context():

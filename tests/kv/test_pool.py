@@ -51,7 +51,7 @@ class Rig:
         if kept is None:
             layers = self.cache.for_prefill(slot, start, start + rows)
         for layer, new in zip(layers, entries, strict=True):
-            pool, table = layer.kv
+            pool, table, _ = layer.kv
             pool[:, :, table[slot, positions // PAGE % table.shape[1]], positions % PAGE] = new
             batch = Batch.over(words, rows, rows)
             outputs.append(layer.attend(Twins(), Queries(queries, None), LAYER, batch).values())

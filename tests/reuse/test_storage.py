@@ -43,7 +43,7 @@ def test_a_store_that_is_full_has_taken_no_more_than_its_cap(cap):
 
 
 def places(layer, slot, positions):
-    pool, table = layer.kv
+    pool, table, _ = layer.kv
     return pool[0, 0, :, :, 0], (table[slot, positions // PAGE % table.shape[1]], positions % PAGE)
 
 
