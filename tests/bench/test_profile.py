@@ -10,9 +10,11 @@ from shoal.bench.kernel_times import FOREIGN, UNMATCHED, Event, by_kernel, in_or
 from shoal.bench.reads import bytes_read
 from shoal.bench.synthetic_tensors import EXPERTS, LAYERS, target_tensors
 from shoal.cli import main
+from shoal.cli.bench.profile import _show_projection
 from shoal.engine.rounds import Span, describe
 from shoal.kernels.batch import Batch, PagedKV
 from shoal.kernels.cold import Coding, ColdKV, Reach
+from shoal.kv.capacity import Capacity
 from tests.builders.folders import TINY, write_drafter, write_laguna
 
 WIDTH, EXPERT_WIDTH, VOCAB, LENGTH, WINDOW = 64, 32, 512, 100, 32
@@ -127,6 +129,21 @@ def test_a_projection_streams_at_the_other_cards_rate_and_keeps_the_rest():
     streamed_here_ms = 842.4e6 / 2e12 * 1e3
     expected = 1 + (0.5 - streamed_here_ms) + 0.03 + 0.2 + 0.1
     assert projection.round_ms(measured, 2e12) == pytest.approx(expected)
+
+
+def test_only_several_cards_pay_for_a_link():
+    step = {"length": 256, "rows": 1, "kernels": [], "remainder_ms": 2, "missed_bytes": 0}
+    layer = SimpleNamespace(heads=1, window=None)
+
+    def projected(ranks):
+        spec = SimpleNamespace(layers=[layer] * 2, head_dim=8, width=1000, vocab=4000, ranks=ranks)
+        model = SimpleNamespace(spec=spec, tensors={})
+        report = projection.project([step], 2e12, model, None, Capacity(1, 512, 8, 512, 0))
+        _show_projection(report)
+        return {each["link"]: each["ms"] for each in report["rounds"]}
+
+    assert projected(1) == {"": 2}
+    assert projected(4) == pytest.approx({"quick": 2 + 0.1 + 0.005, "slow": 2 + 0.25 + 0.012})
 
 
 def test_laguna_xs_prefills_its_first_8k_at_6_8_gflop_a_token():

@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 
 from shoal import LLM, SamplingParams, ShoalError
+from shoal.bench.projection import exchanged
 from shoal.checkpoint import open_model
 from shoal.checkpoint.tensors import Encoding
 from shoal.cli import main
+from shoal.engine.rounds import Span
 from shoal.engine.settings import Settings
+from shoal.ranks.exchange import Unconnected
 from shoal.ranks.shares import share
 from tests.builders.folders import write_laguna, write_llama
 from tests.builders.ggufs import write_gguf
@@ -95,3 +98,19 @@ def test_one_share_runs_alone_in_one_ranks_memory(model, drafter, device):
         reply = llm.generate(list(range(200)), SamplingParams(max_tokens=8, ignore_eos=True))
         assert len(reply.token_ids) == 8 and "mean nothing" in llm.engine.summary
         assert 4 * llm.engine.memory()["KV pool"] == whole["KV pool"]
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_the_projection_counts_what_a_round_exchanges(model, drafter, rows, monkeypatch):
+    gather, received = Unconnected._gather, []
+
+    def counting(self, own):
+        received.append(3 * own.nbytes)
+        return gather(self, own)
+
+    with LLM(model, draft=drafter, device="cpu", context=512, gpus=4, exchange="none") as llm:
+        runner = llm.engine.runner
+        monkeypatch.setattr(Unconnected, "_gather", counting)
+        runner.start_round([Span(0, 0, [0] * rows)], runner.shape(rows, 1, rows - 1, False))
+        counted = exchanged(runner.target.spec, runner.drafter.spec.body, rows)
+    assert counted == (len(received), sum(received))

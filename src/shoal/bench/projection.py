@@ -1,18 +1,21 @@
-"""Projects a profile onto an RTX 3090, which has not been measured."""
+"""Projects a profile onto RTX 3090s, which have not been measured."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 from shoal.checkpoint.contents import Checkpoint
+from shoal.checkpoint.spec import ModelSpec
 from shoal.kv.capacity import EXACT_TOKENS, Capacity
 
 _BANDWIDTH = 0.9 * 936e9
 _FLOP_S = 0.7 * 71e12
 _PCIE_5 = 50e9  # as kernels read it; the 3090's bus takes as long again
 TOKENS_A_ROUND = (2.5, 3.5, 4.5)
+LINKS = {"quick": (20e-6, 12e9), "slow": (50e-6, 5e9)}  # seconds a collective, and bytes a second
 
 ASSUMPTIONS = (
     "A kernel takes its bytes over 90% of 936 GB/s, plus the time it took here beyond streaming "
@@ -21,20 +24,27 @@ ASSUMPTIONS = (
     "Prefill runs its matmuls and attention at 70% of 71 TFLOP/s.",
     "Tokens a round are assumed, not measured.",
 )
+_WITH_RANKS = (
+    "Cards exchange over PCIe without peer access, and compute nothing meanwhile. A collective "
+    "takes 20 us and its bytes at 12 GB/s on the quick link, and 50 us and 5 GB/s on the slow one. "
+    "Prefill's figures leave the exchange out."
+)
 
 
 def project(
-    profiles: Sequence[dict[str, Any]], bandwidth: float, checkpoint: Checkpoint, capacity: Capacity
-) -> dict[str, Any]:
-    """`bandwidth` is the profiled card's, in bytes a second."""
-    rounds = []
-    for profile in profiles:
-        ms = round_ms(profile, bandwidth)
-        assumed = TOKENS_A_ROUND if profile["rows"] > 1 else (1,)
+    profiles: Sequence[dict[str, Any]], bandwidth: float, checkpoint: Checkpoint,
+    drafter: ModelSpec | None, capacity: Capacity,
+) -> dict[str, Any]:  # fmt: skip
+    """`bandwidth` is the profiled card's, in bytes a second. The models are one rank's shares."""
+    rounds, ranks = [], checkpoint.spec.ranks
+    links = LINKS if ranks > 1 else {"": (0, math.inf)}
+    for profile, (link, (latency, rate)) in product(profiles, links.items()):
+        length, rows = profile["length"], profile["rows"]
+        collectives, received = exchanged(checkpoint.spec, drafter, rows)
+        ms = round_ms(profile, bandwidth) + 1e3 * (collectives * latency + received / rate)
+        assumed = TOKENS_A_ROUND if rows > 1 else (1,)
         speeds = {f"{tokens:g}": 1e3 * tokens / ms for tokens in assumed}
-        rounds.append(
-            {"length": profile["length"], "rows": profile["rows"], "ms": ms, "tokens_s": speeds}
-        )
+        rounds.append({"length": length, "rows": rows, "link": link, "ms": ms, "tokens_s": speeds})
     reach = capacity.policy.fast_tokens + capacity.chunk_tokens // 2
     prefill = [
         {
@@ -44,7 +54,17 @@ def project(
         }
         for length in sorted({min(4096, capacity.context), capacity.context})
     ]
-    return {"card": "RTX 3090", "rounds": rounds, "prefill": prefill, "assumptions": ASSUMPTIONS}
+    cards = f"{ranks} RTX 3090s" if ranks > 1 else "one RTX 3090"
+    assumptions = [*ASSUMPTIONS, _WITH_RANKS] if ranks > 1 else ASSUMPTIONS
+    return {"cards": cards, "rounds": rounds, "prefill": prefill, "assumptions": assumptions}
+
+
+def exchanged(target: ModelSpec, drafter: ModelSpec | None, rows: int) -> tuple[int, int]:
+    """A round's collectives, and the bytes that a rank receives in them. It drafts as many rows."""
+    passes = [target, drafter] if drafter and rows > 1 else [target]
+    sums, others = sum(2 * len(spec.layers) for spec in passes), target.ranks - 1
+    floats = sums * target.width + len(passes) * target.vocab // target.ranks
+    return sums + len(passes), 4 * rows * others * floats
 
 
 def round_ms(profile: dict[str, Any], bandwidth: float) -> float:

@@ -92,9 +92,12 @@ def _measure(
                 _show_profile(report["profiles"][-1], bandwidth)
         if runner.device.type == "cuda":
             own, _ = share(llm.checkpoint, None, 0, settings.gpus)
-            report["projection"] = project(report["profiles"], bandwidth, own, runner.capacity)
+            body = runner.drafter.spec.body if runner.drafter else None
+            report["projection"] = project(
+                report["profiles"], bandwidth, own, body, runner.capacity
+            )
             reports.save(report, json_file)
-            _show_projection(report["projection"], settings.gpus)
+            _show_projection(report["projection"])
         report["savings"] += savings.drafter_ring(runner)
         reports.save(report, json_file)
         return savings.WindowRings(runner)
@@ -122,13 +125,13 @@ def _show_profile(profile: dict[str, Any], bandwidth: float) -> None:
     reports.show_table([_title(profile), "launches", "us", "us each", "MB", "% of copy"], lines())
 
 
-def _show_projection(projection: dict[str, Any], gpus: int) -> None:
-    print(f"A projection for one {projection['card']}, not a measurement:")
+def _show_projection(projection: dict[str, Any]) -> None:
+    print(f"A projection for {projection['cards']}, not a measurement:")
     reports.show_table(
         ["", "ms", "tokens/s (at tokens a round)"],
         (
             [
-                _title(each),
+                _title(each) + (each["link"] and f", {each['link']} link"),
                 f"{each['ms']:.1f}",
                 ", ".join(f"{speed:.0f} ({tokens})" for tokens, speed in each["tokens_s"].items()),
             ]
@@ -142,10 +145,7 @@ def _show_projection(projection: dict[str, Any], gpus: int) -> None:
             for each in projection["prefill"]
         ),
     )
-    print(*projection["assumptions"], sep="\n")
-    if gpus > 1:
-        print(f"This is one card of {gpus}. Exchanges over their own bus would be extra.")
-    print()
+    print(*projection["assumptions"], "", sep="\n")
 
 
 def _show_savings(savings: Sequence[dict[str, Any]]) -> None:
