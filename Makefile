@@ -6,7 +6,7 @@ ARGS ?=
 unexport PROMPT
 run: export SHOAL_PROMPT := $(value PROMPT)
 
-.PHONY: run test compiler lint install
+.PHONY: run test compiler lint sanitize install
 
 run: install
 	@"$(VENV)/bin/shoal" run $(ARGS) -- "$$SHOAL_PROMPT" </dev/null
@@ -24,6 +24,14 @@ lint: $(VENV)/.ready-to-test
 	"$(VENV)/bin/ruff" check .
 	"$(VENV)/bin/ruff" format --check .
 	"$(VENV)/bin/mypy" src
+
+# Without its cache, PyTorch gives each tensor an allocation whose ends memcheck knows. API errors are
+# left out, since cuda-bindings probes for functions that a driver lacks; so are PyTorch's kernels.
+SANITIZER = compute-sanitizer --error-exitcode 1 --report-api-errors no \
+	--kernel-name-exclude kns=cudnn --kernel-name-exclude kns=_ZN
+sanitize: install
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) --tool memcheck "$(VENV)/bin/python" scripts/launch_kernels.py
+	$(SANITIZER) --tool racecheck "$(VENV)/bin/python" scripts/launch_kernels.py
 
 install: $(VENV)/.ready-to-run
 

@@ -73,16 +73,24 @@ class Drive:
         passes.round(self.spans(9, 5), rows=16)
 
 
-def compare_kernels(device: torch.device, progress: Progress) -> Comparison:
+def compiled_drives(
+    ops: Twins, device: torch.device, comparison: Comparison, progress: Progress
+) -> list[Drive]:
     from shoal.kernels.launch import compile_ahead, noting
-    from shoal.kernels.tuned import Tuned
 
-    ops, comparison = Tuned(), Comparison()
     drives = [Drive(toy, Size(), ops, device, comparison) for toy in TOYS]
     with noting() as launches:
         for drive in drives:
             drive.run()
     compile_ahead(launches, progress)
+    return drives
+
+
+def compare_kernels(device: torch.device, progress: Progress) -> Comparison:
+    from shoal.kernels.tuned import Tuned
+
+    ops, comparison = Tuned(), Comparison()
+    drives = compiled_drives(ops, device, comparison, progress)
     with comparison.watching(ops):
         for done, drive in enumerate(drives):
             progress("Checking kernels", done, len(drives))

@@ -1,6 +1,6 @@
 // Stands in for src/shoal/kernels/cuda/ptx.cuh and CUDA's built-ins, so that g++ can run a kernel.
 // Each thread of a block is a coroutine. A warp runs until a barrier stops it, and the order of the
-// warps alternates, so that a missing barrier shows.
+// warps alternates. sanitizer.cpp sees every access.
 #pragma once
 #include <setjmp.h>
 #include <stdlib.h>
@@ -25,6 +25,7 @@ struct Dim {
 };
 
 #define DEVICE inline
+#define UNWATCHED __attribute__((no_sanitize("thread")))
 #define __global__
 #define __launch_bounds__(...)
 #define fabsf __builtin_fabsf
@@ -49,13 +50,26 @@ struct Copy {
 struct Thread {
     jmp_buf resume;
     enum { FRESH, READY, AT_BARRIER, DONE } state;
-    word exchanges, offered[2][8];
+    word warp_barriers, exchanges, offered[2][8];
     Copy copies[256];
     int copied, arrived, groups;
 };
 
-// What is not in a template is compiled once, in runtime.cpp.
+struct Range {
+    const char *begin, *end;
+};
+struct Block {
+    int thread;  // that is running, or -1
+    word barriers;  // passed by all blocks so far; a block's start counts as one
+    Range stack, shared;
+};
+constexpr int SHARED_BYTES = 100 << 10;
+
+// What is not in a template is compiled once, in runtime.cpp and sanitizer.cpp.
 extern Thread threads[1024];
+extern Block block;
+void watch_library(Range whole);
+void accessed(const void* at, int bytes, bool writes);
 void* shared_memory();
 void pause(int thread);
 void run_block(int count, int shared_bytes, bool backwards, word* current, void (*body)());
@@ -64,11 +78,11 @@ word to_half(float value);
 enum Format { FLOAT16, BFLOAT16, TF32, INT8 };
 void warp_mma(void* acc, int thread, int turn, Format format);
 
-inline Thread& self() { return threads[threadIdx.x]; }
+UNWATCHED inline Thread& self() { return threads[threadIdx.x]; }
 
 // Gives the turn under which every lane of the warp has offered its words.
 template <class... Words>
-inline int exchange(Words... words) {
+UNWATCHED inline int exchange(Words... words) {
     int turn = self().exchanges++ % 2, i = 0;
     ((self().offered[turn][i++] = words), ...);
     pause(threadIdx.x);
@@ -77,14 +91,15 @@ inline int exchange(Words... words) {
 
 inline word __float_as_uint(float v) { return __builtin_bit_cast(word, v); }
 inline float __uint_as_float(word v) { return __builtin_bit_cast(float, v); }
-inline void __syncwarp() { exchange(0u); }
+inline void __syncwarp() { exchange(0u), self().warp_barriers++; }
 inline void __syncthreads() { self().state = Thread::AT_BARRIER, pause(threadIdx.x); }
-inline int atomicAdd(int* at, int v) { return (*at += v) - v; }
-inline void atomicMax(int* at, int v) { *at = *at > v ? *at : v; }
+// Atomics count as reads, since they do not race with each other.
+UNWATCHED inline int atomicAdd(int* at, int v) { return accessed(at, 4, false), (*at += v) - v; }
+UNWATCHED inline void atomicMax(int* at, int v) { accessed(at, 4, false), *at = *at > v ? *at : v; }
 inline int arrive(int* counter) { return atomicAdd(counter, 1); }
 
 template <class T>
-inline T __shfl_sync(word, T v, int from, int width = 32) {
+UNWATCHED inline T __shfl_sync(word, T v, int from, int width = 32) {
     int turn = exchange(__builtin_bit_cast(word, v));
     return __builtin_bit_cast(
         T, threads[threadIdx.x / width * width + from % width].offered[turn][0]
@@ -207,12 +222,15 @@ inline void mma_tf32(float (&acc)[4], const word (&a)[4], float2 b) {
     warp_mma(acc, threadIdx.x, turn, TF32);
 }
 
+extern "C" __attribute__((visibility("hidden"))) const char __ehdr_start[], _end[];
+
 // False if the caller's fields are not the size of the kernel's struct.
 template <class Arguments, void (*kernel)(Arguments)>
 bool run_grid(const void* fields, int size, const Dim* grid, word count, int shared_bytes) {
     static Arguments arguments;
     if (size != sizeof arguments) return false;
     __builtin_memcpy(&arguments, fields, size);
+    watch_library({__ehdr_start, _end});
     gridDim = *grid, blockDim = {count, 1, 1};
     for (word i = 0; i < grid->x * grid->y * grid->z; i++) {
         blockIdx = {i % grid->x, i / grid->x % grid->y, i / grid->x / grid->y};

@@ -2,10 +2,11 @@
 #undef _FORTIFY_SOURCE  // it forbids a jump to another stack
 #include <ptx.cuh>
 
-constexpr int STACK_BYTES = 1 << 16, SHARED_BYTES = 100 << 10;
+constexpr int STACK_BYTES = 1 << 16;
 
 Thread threads[1024];
-alignas(16) static unsigned char shared[SHARED_BYTES], stacks[1024][STACK_BYTES];
+Block block = {-1};
+alignas(16) static char shared[SHARED_BYTES], stacks[1024][STACK_BYTES];
 static jmp_buf scheduler;
 static void (*work)();
 static float halves[1 << 16];
@@ -27,6 +28,7 @@ static void live(int thread) {
 }
 
 static void resume(int thread) {
+    block.thread = thread, block.stack = {stacks[thread], stacks[thread] + STACK_BYTES};
     if (_setjmp(scheduler)) return;
     if (threads[thread].state != Thread::FRESH) _longjmp(threads[thread].resume, 1);
     ucontext_t context;
@@ -38,15 +40,15 @@ static void resume(int thread) {
 }
 
 void run_block(int count, int shared_bytes, bool backwards, word* current, void (*body)()) {
-    work = body;
+    work = body, block.shared = {shared, shared + shared_bytes};
     __builtin_memset(shared, 0xFF, SHARED_BYTES);  // NaN in every format
     for (int i = 0; i < count; i++) {
         Thread& t = threads[i];
-        t.exchanges = t.copied = t.arrived = t.groups = 0;
+        t.warp_barriers = t.exchanges = t.copied = t.arrived = t.groups = 0;
         if (t.state == Thread::DONE) t.state = Thread::READY;
     }
     for (bool waiting = true; waiting;) {
-        waiting = false;
+        waiting = false, block.barriers++;
         for (int warp = 0; warp < count; warp += 32) {
             int first = backwards ? count - 32 - warp : warp;
             while (threads[first].state <= Thread::READY) {
@@ -59,8 +61,7 @@ void run_block(int count, int shared_bytes, bool backwards, word* current, void 
             if (threads[i].state == Thread::AT_BARRIER)
                 threads[i].state = Thread::READY, waiting = true;
     }
-    for (int i = shared_bytes; i < min(shared_bytes + 4096, SHARED_BYTES); i++)
-        if (shared[i] != 0xFF) abort();
+    block.thread = -1;
 }
 
 void warp_mma(void* acc, int thread, int turn, Format format) {
