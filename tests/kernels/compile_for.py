@@ -32,9 +32,12 @@ from shoal.kernels.tuned import Tuned
 from shoal.kernels.tuning import is_large
 from shoal.kv.capacity import Capacity, Policy
 from shoal.models.dflash import DFlash
+from shoal.models.group import ALONE
 from shoal.models.target import Target
 from shoal.models.weights import Weights
 from shoal.progress import silent
+from shoal.ranks.exchange import Unconnected
+from shoal.ranks.shares import _narrowed
 
 META, AUTO = torch.device("meta"), Settings().attended
 HALF, WHOLE = Rope((1.0,) * 32), Rope((1.0,) * 64)
@@ -53,6 +56,8 @@ def laguna(width, sliding_heads, dense, expert, chosen):
 
 def weights_of(spec, encoding):
     shapes = draft_shapes(spec) if isinstance(spec, DraftSpec) else model_shapes(spec, tied=False)
+    if "output" in shapes:
+        shapes["output"] = (spec.vocab // spec.ranks, spec.width)
     return Weights(
         {
             name: StoredTensor(shape, Encoding.F32 if len(shape) == 1 else encoding(name), ())
@@ -103,6 +108,9 @@ def models(arch):
             None,
             Policy(8, AUTO),
         )
+        quarter = _narrowed(large[0], 4), replace(large[1], body=_narrowed(large[1].body, 4))
+        int4 = packed_experts(Encoding.INT4_G32, Encoding.INT4_G32)
+        yield *quarter, int4, lambda _: Encoding.BF16, Policy(16, AUTO)
         yield xs[0], None, packed_experts(Encoding.INT4_G128, Encoding.INT8_G128), None, small_card
     yield smollm, None, lambda _: Encoding.BF16, None, Policy()
     yield xs[0], None, q5_k_with_f16_attention, None, Policy(16, AUTO)
@@ -126,7 +134,8 @@ def main(arch):
     triton.runtime.driver.set_active(card)
     noted, products = [], []
     for spec, draft, encoding, draft_encoding, policy in models(arch):
-        target = Target(Tuned(), weights_of(spec, encoding), spec)
+        group = Unconnected(spec.ranks) if spec.ranks > 1 else ALONE
+        target = Target(Tuned(), weights_of(spec, encoding), spec, group)
         drafter = draft and DFlash(target, weights_of(draft, draft_encoding), draft)
         capacity = Capacity(4, spec.max_context, spec.max_context // 64, 4096, 0, policy)
         with listing() as listed:
