@@ -81,3 +81,14 @@ def test_the_compiler_named_by_cc_is_the_one_required(machine, monkeypatch):
     monkeypatch.setenv("CC", "gcc-99")
     with pytest.raises(ShoalError, match="found no gcc-99"):
         choose_device("auto")
+
+
+def test_a_large_card_keeps_more_in_hand_than_a_24_gb_one():
+    assert device.spare_bytes(24 * 2**30) == 256 * 2**20
+    assert device.spare_bytes(80 * 2**30) == pytest.approx(0.8 * 2**30)
+
+
+def test_running_out_of_memory_says_how_much_was_wanted():
+    error = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 264.00 MiB. GPU 0 has")
+    assert "in prefill, with 264.00 MiB more" in str(device.out_of_memory("in prefill", error))
+    assert "in prefill. Close" in str(device.out_of_memory("in prefill", MemoryError()))

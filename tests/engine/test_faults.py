@@ -60,7 +60,7 @@ def test_a_failed_allocation_in_prefill_ends_only_its_request(engine, device, mo
         return allocate_too_much(device) if batch.rows == 149 else real(b, batch)
 
     monkeypatch.setattr(last, "mlp", mlp)
-    assert_fails_alone(engine, request_for(random_tokens(150), max_tokens=8), "lower --context")
+    assert_fails_alone(engine, request_for(random_tokens(150), max_tokens=8), "smaller --kv-pool")
     with pytest.raises(ShoalError, match="Memory ran out"):
         engine.score(random_tokens(150))
 

@@ -1,7 +1,10 @@
 """What is reused, what is forgotten and who waits, on a stand-in for the model."""
 
+from types import SimpleNamespace
+
 import pytest
 
+from shoal.engine import loop
 from shoal.server.metrics import Metrics
 from shoal.speculation.proposer import NoDrafts
 from shoal.speculation.replay import Replay
@@ -158,6 +161,19 @@ def test_the_log_line_says_how_much_was_cached_and_why_no_more(engine, caplog):
     [line] = caplog.messages
     assert "602 tokens in (512 cached: the prompt differs at 600, but no later snapshot" in line
     assert "5 out, first after" in line and line.endswith("a second, 1.0 a round")
+
+
+def test_the_log_line_counts_the_wait_behind_another_prompt(engine, caplog, monkeypatch):
+    """Each chunk takes a second."""
+    clock = SimpleNamespace(perf_counter=lambda: len(engine.runner.prefilled))
+    monkeypatch.setattr(loop, "time", clock)
+    long, short = (request_for(prompt, max_tokens=1) for prompt in (TEXT[:1000], TEXT[-9:]))
+    run_together(engine, [long, short])
+    with caplog.at_level("INFO", "shoal"):
+        for request in (long, short):
+            Metrics(engine, lambda: 0).record(request.stats, "length")
+    assert "first after 8.00 s" in caplog.messages[0] and "queued" not in caplog.messages[0]
+    assert "first after 9.00 s (8.00 s queued)" in caplog.messages[1]
 
 
 def test_a_prompt_cancelled_between_layers_ends_its_chunk_in_turns_and_keeps_it(engine):

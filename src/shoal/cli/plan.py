@@ -54,15 +54,14 @@ def plan(
 
 def _card_bytes(settings: Settings) -> int | None:
     """Start-up's budget on a card where nothing else runs, or None for the CPU."""
-    from shoal.engine.device import total_gpu_bytes
-    from shoal.engine.startup import DESKTOP_BYTES
+    from shoal.engine.device import spare_bytes, total_gpu_bytes
 
     if settings.device == "cpu":
         return None
     if settings.vram_bytes:
         return settings.vram_bytes
     if total := total_gpu_bytes():
-        return total - DESKTOP_BYTES
+        return total - spare_bytes(total)
     if settings.device == "cuda":
         raise ShoalError("No usable GPU was found. Give the card's size, as in --vram 23.5GiB.")
     note("No usable GPU was found, so this plan is for the CPU. For a card, add --vram 23.5GiB.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import platform
+import re
 import shutil
 import sysconfig
 import warnings
@@ -16,6 +17,7 @@ import torch
 from shoal.errors import ShoalError
 
 _OR_CPU = "or run with --device cpu."
+_DESKTOP_BYTES = 256 * 2**20
 
 
 def choose_device(asked: str) -> torch.device:
@@ -52,6 +54,11 @@ def total_bytes(device: torch.device) -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
+def spare_bytes(total: int) -> int:
+    """Left free on a card unless --vram says, for a desktop and for what the plan cannot count."""
+    return max(_DESKTOP_BYTES, total // 100)
+
+
 def pinnable_bytes() -> int | None:
     """Linux pins what is free. Windows, under WSL2, pins at most half of the RAM."""
     wsl = "microsoft" in platform.release().lower()
@@ -68,6 +75,15 @@ def ran_out_of_memory(error: BaseException) -> bool:
     """Neither PyTorch's CPU allocator nor CUDA itself has an error type for it."""
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
         words in str(error) for words in ("DefaultCPUAllocator", "out of memory")
+    )
+
+
+def out_of_memory(when: str, error: BaseException) -> ShoalError:
+    """The pool takes whatever a shorter context frees, so lowering that alone may not help."""
+    asked = re.search(r"[Tt]ried to allocate ([\d.]+ \w+)", str(error))
+    return ShoalError(
+        f"Memory ran out {when}{f', with {asked[1]} more wanted' if asked else ''}. "
+        "Close other programs, or set a smaller --kv-pool and --context."
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from shoal.engine.device import ran_out_of_memory
+from shoal.engine.device import out_of_memory, ran_out_of_memory
 from shoal.engine.pacing import Pacer
 from shoal.engine.request import FinishReason, Request, TokenLogprobs, Update, check_tokens
 from shoal.engine.rounds import Outcome, Span, kinds_of
@@ -40,7 +40,7 @@ class Loop:
         if sequence.request in self.sequences:
             raise ShoalError("This request is already running. Make a new one for each reply.")
         sequence.request.stats.prompt_tokens = len(sequence.tokens)
-        self.sequences[sequence.request] = sequence
+        self.sequences[sequence.request], sequence.queued_at = sequence, time.perf_counter()
         self._scheduler.waiting.append(sequence)
 
     def cancel(self, request: Request) -> None:
@@ -61,6 +61,7 @@ class Loop:
         while sequence := self._scheduler.admit():
             self._pacer.restart()
             sequence.started_at = time.perf_counter() - sequence.disk_s
+            sequence.request.stats.queued_s = max(sequence.started_at - sequence.queued_at, 0)
             masked = bool(sequence.request.constraint)
             self.runner.sampler.assign(sequence.slot, sequence.params, sequence.tokens, masked)
         if chunk := self._scheduler.next_chunk():
@@ -205,6 +206,5 @@ class Loop:
         """Any other fault is raised again."""
         if not ran_out_of_memory(error):
             raise error
-        message = f"Memory ran out during {stage}. Close other programs, or lower --context."
         for sequence in sequences:
-            self._fail(sequence, ShoalError(message))
+            self._fail(sequence, out_of_memory(f"during {stage}", error))

@@ -52,6 +52,7 @@ class Stats:
     drafted: int = 0
     accepted: int = 0
     first_token_s: float = 0.0  # from the start of prefill, or of reading its prefix from disk
+    queued_s: float = 0.0  # before that: for a slot, for memory, or for another prompt to be read
     decode_s: float = 0.0  # from the first token to the latest
     cache_note: str = ""  # where the match with the cache ended, and why
     host_tokens: int = 0  # cached tokens whose pages had to come from host RAM

@@ -18,8 +18,10 @@ from shoal.engine.device import (
     cap_tensors,
     choose_device,
     free_bytes,
+    out_of_memory,
     pinnable_bytes,
     ran_out_of_memory,
+    spare_bytes,
     total_bytes,
 )
 from shoal.engine.engine import Engine
@@ -43,8 +45,6 @@ from shoal.speculation.speculator import Speculator
 if TYPE_CHECKING:
     from shoal.kv.folder import Folder
 
-DESKTOP_BYTES = 256 * 2**20  # left for whatever else draws on the card, unless --vram says
-
 
 def start_engine(
     checkpoint: Checkpoint, settings: Settings, progress: Progress = silent, team: Team = SOLO
@@ -52,11 +52,12 @@ def start_engine(
     device, folder = choose_device(settings.device), _open_folder(settings, team)
     gpu, name = device.type == "cuda", drafter_name(checkpoint, settings)
     drafter = open_drafter(name, checkpoint.spec, progress) if name else None
-    card = settings.vram_bytes or total_bytes(device) - DESKTOP_BYTES
+    total = total_bytes(device)
+    card = settings.vram_bytes or total - spare_bytes(total)
     checkpoint, drafter = team.share(checkpoint, drafter)
     # First, so that a bad link shows before the load, and what NCCL takes is not counted as free.
     budget = _budget(device, settings.vram_bytes, team.connect())
-    card = team.least(min(card, total_bytes(device)))
+    card = team.least(min(card, total))
     budget = team.least(budget if gpu else budget // team.on_host)
     plan = plan_memory(checkpoint, drafter, settings, gpu=gpu, budget=budget, card=card)
     free_ram = free_bytes(torch.device("cpu")) // team.on_host if gpu else budget - plan.nbytes
@@ -85,10 +86,8 @@ def start_engine(
     except (RuntimeError, MemoryError) as error:
         if not ran_out_of_memory(error):
             raise
-        raise ShoalError(
-            f"Memory ran out while {checkpoint.name} was starting, though "
-            f"{budget / 2**30:.1f} GiB was free before. Close other programs, or lower --context."
-        ) from None
+        when = f"while {checkpoint.name} was starting, though {budget / 2**30:.1f} GiB was free"
+        raise out_of_memory(when, error) from None
     engine = Engine(runner, speculator, checkpoint.text, plan, _summary(drafter, plan, device))
     if folder:
         from shoal.kv.disk import Fingerprints
@@ -151,7 +150,7 @@ def _budget(device: torch.device, vram: int | None, exchange_bytes: int = 0) -> 
         return free
     free += CUDA_CONTEXT_BYTES + exchange_bytes
     if vram is None:
-        return free - DESKTOP_BYTES
+        return free - spare_bytes(total_bytes(device))
     return min(free, vram - torch.cuda.memory_reserved(device))
 
 

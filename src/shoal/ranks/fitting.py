@@ -9,10 +9,10 @@ import torch
 from shoal.checkpoint import open_drafter, open_model
 from shoal.checkpoint.contents import Checkpoint, DraftCheckpoint, absent_bytes
 from shoal.checkpoint.hub_client import NoRangesError
-from shoal.engine.device import free_bytes, pinnable_bytes, total_gpu_bytes
+from shoal.engine.device import free_bytes, pinnable_bytes, spare_bytes, total_gpu_bytes
 from shoal.engine.plan import MemoryPlan, plan_memory, with_host_cache
 from shoal.engine.settings import Settings
-from shoal.engine.startup import DESKTOP_BYTES, drafter_name
+from shoal.engine.startup import drafter_name
 from shoal.errors import ShoalError
 from shoal.progress import Progress, silent
 from shoal.ranks.member import check_cards
@@ -68,4 +68,4 @@ def plan_rank(
 
 def _card_bytes(settings: Settings) -> int | None:
     total = total_gpu_bytes() if settings.device == "cuda" else None
-    return total and min(settings.vram_bytes or total - DESKTOP_BYTES, total)
+    return total and min(settings.vram_bytes or total - spare_bytes(total), total)

@@ -37,7 +37,7 @@ class Metrics:
         )
         self._first_token = Histogram(
             "shoal_first_token_seconds",
-            "Time from the start of prefill to the first token.",
+            "Time to the first token, the queue included.",
             buckets=_FIRST_TOKEN_BUCKETS_S,
             registry=registry,
         )
@@ -57,8 +57,10 @@ class Metrics:
         line = f"{stats.prompt_tokens:,} tokens in ({stats.cached_tokens:,} cached{note})"
         line += f", {stats.completion_tokens:,} out"
         if stats.completion_tokens:
-            self._first_token.observe(stats.first_token_s)
-            line += f", first after {stats.first_token_s:.2f} s"
+            waited_s = stats.queued_s + stats.first_token_s
+            self._first_token.observe(waited_s)
+            line += f", first after {waited_s:.2f} s"
+            line += f" ({stats.queued_s:.2f} s queued)" if stats.queued_s >= 0.05 else ""
         if stats.decode_s:
             line += f", {(stats.completion_tokens - 1) / stats.decode_s:.0f} a second"
             line += f", {1 + stats.accepted / stats.rounds:.1f} a round"

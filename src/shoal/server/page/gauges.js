@@ -32,7 +32,8 @@ export function showSpeed(stats) {
   show("speed", stats?.decode_s, () => count((stats.completion_tokens - 1) / stats.decode_s));
   show("round", stats?.rounds, () => (1 + stats.accepted / stats.rounds).toFixed(1));
   show("accepted", stats?.drafted, () => `${count((100 * stats.accepted) / stats.drafted)}%`);
-  show("first", stats?.first_token_s, () => `${count(stats.first_token_s * 1000)} ms`);
+  const waited = () => stats.queued_s + stats.first_token_s;
+  show("first", stats?.first_token_s, () => `${count(waited() * 1000)} ms`);
   $("prefill").value = stats?.prompt_tokens ? stats.prefilled_tokens / stats.prompt_tokens : 0;
   $("prefill-text").textContent = stats
     ? `${count(stats.prefilled_tokens)} of ${count(stats.prompt_tokens)} tokens`
