@@ -9,7 +9,7 @@ from shoal.engine import pacing
 from shoal.speculation.proposer import NoDrafts
 from shoal.speculation.replay import Replay
 from tests.builders.folders import write_drafter, write_laguna, write_llama
-from tests.engine.support import VOCAB, generate, random_tokens, request_for, started
+from tests.engine.support import VOCAB, Reply, generate, random_tokens, request_for, started
 from tests.models.comparison import Comparison, route_freely_only_last
 
 
@@ -109,6 +109,29 @@ def test_a_prefill_pauses_between_layers_for_running_requests_and_keeps_its_bits
     assert [own, *dict(top).values()] == pytest.approx(
         [alone.logprobs[0].logprob, *dict(alone.logprobs[0].top).values()], **exact
     )
+
+
+def test_a_long_prompt_and_the_short_ones_that_pass_it_keep_their_bits(tmp_path, device):
+    folder = write_laguna(tmp_path / "model", layers=5, width=64, expert_width=32, dense_width=32)
+    settings = {"context": 1024, "kv_bits": 4, "draft": write_drafter(tmp_path / "d", folder)}
+    prompts = [random_tokens(length, seed=length) for length in (900, 150, 70)]
+    asked = {"max_tokens": 3, "logprobs": 0}
+    with started(folder, device, replan=short_chunks, **settings) as engine:
+        alone = [generate(engine, prompt, **asked) for prompt in prompts]
+        requests = [request_for(prompt, **asked) for prompt in prompts]
+        together = {request: Reply() for request in requests}
+        for request in requests:
+            engine.submit(request)
+        begun = []
+        while engine.busy:
+            for update in engine.step():
+                together[update.request].take(update)
+                begun += [update.request] if update.tokens else []
+    assert list(dict.fromkeys(begun)) == [*requests[1:], requests[0]]
+    exact = {"abs": 0 if device == "cuda" else 1e-5, "rel": 0}
+    for ours, theirs in zip(together.values(), alone, strict=True):
+        assert ours.tokens == theirs.tokens
+        assert logprobs_of(ours) == pytest.approx(logprobs_of(theirs), **exact)
 
 
 def test_turns_are_sized_to_take_a_tenth_of_a_second():

@@ -8,6 +8,7 @@ from shoal.engine import loop
 from shoal.server.metrics import Metrics
 from shoal.speculation.proposer import NoDrafts
 from shoal.speculation.replay import Replay
+from tests.engine.scripts import Drafts
 from tests.engine.support import Reply, drain, random_tokens, request_for, run_together
 from tests.reuse.stand_in import VOCAB, reply_to, stand_in_engine
 
@@ -153,6 +154,63 @@ def test_a_request_waits_unless_the_host_could_park_it(host_blocks, running):
     assert [reply.finish_reason for reply in drain(engine, requests)] == ["length"] * 3
 
 
+def chunks_in_order(engine, *prompts):
+    """Of prompts that arrive together, once their replies have proved right."""
+    engine.runner.prefilled.clear()
+    requests = [request_for(prompt, reuse=True, max_tokens=3) for prompt in prompts]
+    replies = run_together(engine, requests)
+    assert [reply.tokens for reply in replies] == [reply_to(prompt, 3) for prompt in prompts]
+    return engine.runner.prefilled
+
+
+def test_a_side_request_and_a_warm_turn_each_wait_for_one_chunk_of_a_cold_prompt(engine):
+    ask(engine, TEXT[2000:2700])
+    chunks = chunks_in_order(engine, TEXT[:500], TEXT[-9:], TEXT[2000:2760])
+    assert chunks == [(0, 128), (0, 8), (128, 256), (640, 759), (256, 384), (384, 499)]
+
+
+@pytest.mark.parametrize(("frames", "length", "passes"), [(12, 129, 1), (12, 130, 0), (11, 129, 0)])
+def test_a_prompt_goes_first_only_if_it_takes_one_chunk_and_the_pool_holds_both(
+    frames, length, passes
+):
+    engine = stand_in_engine(frames=frames, host_blocks=64, context=64 * frames)
+    chunks = chunks_in_order(engine, TEXT[:550], TEXT[-length:])
+    assert chunks[1] == ((0, 128) if passes else (128, 256))
+
+
+def test_no_prompt_goes_first_between_the_layers_of_a_chunk(engine):
+    engine._loop._pacer.layers = lambda _, left: min(2, left)
+    prompts = TEXT[-9:], TEXT[:900], TEXT[-20:]
+    stream, long, short = requests = [request_for(p, NoDrafts(), max_tokens=40) for p in prompts]
+    for request, steps in ((stream, 1), (long, 5), (short, 3)):  # a chunk takes four turns
+        engine.submit(request)
+        for _ in range(steps):
+            engine.step()
+    assert engine.runner.prefilled == [(0, 8), (0, 128), (128, 256)]
+    assert drain(engine, requests)[2].tokens == reply_to(short.prompt, 40)
+    assert engine.runner.prefilled[3:5] == [(0, 19), (256, 384)]
+
+
+def test_a_prompt_parked_in_mid_chunk_and_the_one_it_passed_both_go_on():
+    engine = stand_in_engine(frames=38, host_blocks=200, context=2048)
+    engine._loop._pacer.layers = lambda *_: 1  # so the streams gain a page for every layer
+    prompts, lengths = (TEXT[-9:], TEXT[-20:], TEXT[:450], TEXT[-30:]), (2000, 2000, 3, 3)
+    texts = [p + reply_to(p, length) for p, length in zip(prompts, lengths, strict=True)]
+    replies, both_parked = {}, False
+    for prompt, text in zip(prompts, texts, strict=True):
+        right = Drafts(lambda tokens, text=text: text[len(tokens) :][:63])
+        request = request_for(prompt, right, max_tokens=len(text) - len(prompt))
+        engine.submit(request)
+        replies[request] = Reply()
+    for _ in range(200):
+        for update in engine.step():
+            replies[update.request].take(update)
+        waiting = [s for s in engine._scheduler.running if s.parked and not s.decoding]
+        both_parked |= len(waiting) == 2 and engine._loop._paused is waiting[0]
+    assert both_parked and not engine.busy
+    assert [request.prompt + reply.tokens for request, reply in replies.items()] == texts
+
+
 def test_the_log_line_says_how_much_was_cached_and_why_no_more(engine, caplog):
     ask(engine, TEXT[:1000])
     stats = ask(engine, [*TEXT[:600], 7, 7], 5)
@@ -167,13 +225,13 @@ def test_the_log_line_counts_the_wait_behind_another_prompt(engine, caplog, monk
     """Each chunk takes a second."""
     clock = SimpleNamespace(perf_counter=lambda: len(engine.runner.prefilled))
     monkeypatch.setattr(loop, "time", clock)
-    long, short = (request_for(prompt, max_tokens=1) for prompt in (TEXT[:1000], TEXT[-9:]))
+    long, short = (request_for(prompt, max_tokens=1) for prompt in (TEXT[:1000], TEXT[-200:]))
     run_together(engine, [long, short])
     with caplog.at_level("INFO", "shoal"):
         for request in (long, short):
             Metrics(engine, lambda: 0).record(request.stats, "length")
     assert "first after 8.00 s" in caplog.messages[0] and "queued" not in caplog.messages[0]
-    assert "first after 9.00 s (8.00 s queued)" in caplog.messages[1]
+    assert "first after 10.00 s (8.00 s queued)" in caplog.messages[1]
 
 
 def test_a_prompt_cancelled_between_layers_ends_its_chunk_in_turns_and_keeps_it(engine):

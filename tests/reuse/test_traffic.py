@@ -1,6 +1,7 @@
 """Thousands of requests under tight caps: no wrong token, no leak, and no growth."""
 
 import gc
+import random
 
 import pytest
 
@@ -26,6 +27,16 @@ def test_2000_requests_with_cancellations_get_the_right_tokens_and_leave_only_th
     after = alive()
     assert after[Sequence] <= before[Sequence]
     assert after[Page] - before[Page] <= 16 + 40 and after[Prefix] - before[Prefix] <= 40
+    assert_nothing_leaked(engine)
+
+
+def test_prompts_that_pass_paused_and_parked_ones_all_end_with_the_right_tokens():
+    engine, choose, passed = stand_in_engine(frames=16, host_blocks=60), random.Random(0), []
+    engine._loop._pacer.layers = lambda _, left: choose.randint(1, left)
+    may_pass = engine._scheduler._may_pass
+    engine._scheduler._may_pass = lambda *args: passed.append(may_pass(*args)) or passed[-1]
+    run_traffic(engine, reply_to, 500, longest_reply=300)
+    assert passed.count(True) > 10 and passed.count(False) > 10
     assert_nothing_leaked(engine)
 
 

@@ -70,6 +70,9 @@ class Scheduler:
 
     The oldest is never parked, so none starves. A sequence starts only if the pool and the host
     could hold it and all the others at their limits, so there is always somewhere to park.
+
+    Prompts are read one at a time, since the next may reuse this one. But after each chunk of a
+    long one, a prompt with at most a chunk to read may go first, and then counts as the older.
     """
 
     def __init__(self, limits: Limits, storage: Storage) -> None:
@@ -81,28 +84,33 @@ class Scheduler:
         self.disk: Disk | None = None
         self._free_slots = list(reversed(range(limits.slots)))
         self._pool_is_short = False  # and will be until a sequence leaves
+        self._yielding: Sequence | None = None  # a long prompt, until its next chunk begins
 
     def admit(self) -> Sequence | None:
         """Start the next waiting sequence, if there is room, from the longest cached prefix."""
         if not self.waiting or not self._free_slots or self._pool_is_short:
             return None
-        if not all(sequence.decoding for sequence in self.running):
-            return None  # prompts are read one at a time, and the next may reuse this one
+        reading = next((s for s in self.running if not s.decoding), None)
+        if reading and reading is not self._yielding:
+            return None
         sequence = self.waiting[0]
         if sum(self._pages_for(s.limit) for s in (*self.running, sequence)) > self.pages.capacity:
             return None
         drafter, match = sequence.proposer.uses_drafter, Match(None, (), "reuse is off")
-        if self.disk and self._reuses(sequence):
+        if self.disk and self._reuses(sequence) and not reading:
             if not (found := self.disk.find(sequence.tokens, drafter, idle=not self.running)):
                 return None
             match = found
         elif self._reuses(sequence):
             match = self.prefixes.find(sequence.tokens, drafter)
-        if not self._fits(sequence, match.pages):
+        if reading and not self._may_pass(sequence, match, reading):
+            return None
+        if self._lacks(sequence, match.pages) > self.pages.room:
             self._pool_is_short = True
             return None
 
-        self.running.append(self.waiting.popleft())
+        self.running.insert(len(self.running) - bool(reading), self.waiting.popleft())
+        self._yielding = None
         sequence.slot = self._free_slots.pop()
         sequence.pages = self.prefixes.resume(match, sequence.slot, drafter)
         sequence.cached = sequence.saved = len(sequence.pages) * self.limits.page_tokens
@@ -135,13 +143,14 @@ class Scheduler:
             self._free_slots.append(sequence.slot)
             sequence.slot, sequence.pages = -1, []
         for parked in (s for s in self.running if s.parked):
-            if not self._fits(parked, parked.pages):
+            if self._lacks(parked, parked.pages) > self.pages.room:
                 self._pool_is_short = True
                 break
             self._pin(parked)
 
     def next_chunk(self) -> tuple[Sequence, int] | None:
         """A sequence to prefill, and where the chunk ends: on a grid, so its bits are fixed."""
+        self._yielding = None
         for sequence in self.running:
             if not sequence.decoding:
                 size = self.limits.chunk_tokens
@@ -151,6 +160,8 @@ class Scheduler:
 
     def prefilled(self, sequence: Sequence, end: int) -> None:
         sequence.cached = end
+        if len(sequence.tokens) - 1 - end > self.limits.chunk_tokens:
+            self._yielding = sequence
         if sequence.decoding:
             self._save(sequence, end - min(REWRITTEN_TOKENS, self.limits.page_tokens))
 
@@ -197,11 +208,15 @@ class Scheduler:
             self.pages.pin(sequence.pages)
             self._storage.point(sequence.slot, 0, [page.frame for page in sequence.pages])
 
-    def _fits(self, sequence: Sequence, pages: Iterable[Page]) -> bool:
-        """Whether the pool has room for its tokens and a round, given the pages it starts with."""
+    def _may_pass(self, sequence: Sequence, match: Match, reading: Sequence) -> bool:
+        unread = len(sequence.tokens) - 1 - len(match.pages) * self.limits.page_tokens
+        pages = self._lacks(sequence, match.pages) + self._lacks(reading, reading.pages)
+        return unread <= self.limits.chunk_tokens and pages <= self.pages.room
+
+    def _lacks(self, sequence: Sequence, pages: Iterable[Page]) -> int:
+        """The room in the pool that its tokens and a round take, given the pages it starts with."""
         tokens = min(len(sequence.tokens) + self.limits.span_rows, sequence.limit)
-        shared = sum(page.pins > 0 for page in pages)
-        return self._pages_for(tokens) - shared <= self.pages.room
+        return self._pages_for(tokens) - sum(page.pins > 0 for page in pages)
 
     def _save(self, sequence: Sequence, tokens: int) -> None:
         """Offer the cache the whole pages among its first tokens."""
