@@ -226,12 +226,13 @@ def test_the_log_line_counts_the_wait_behind_another_prompt(engine, caplog, monk
     clock = SimpleNamespace(perf_counter=lambda: len(engine.runner.prefilled))
     monkeypatch.setattr(loop, "time", clock)
     long, short = (request_for(prompt, max_tokens=1) for prompt in (TEXT[:1000], TEXT[-200:]))
+    long.made_at, short.made_at = 0, -1  # before the engine had it, as in a server
     run_together(engine, [long, short])
     with caplog.at_level("INFO", "shoal"):
         for request in (long, short):
             Metrics(engine, lambda: 0).record(request.stats, "length")
     assert "first after 8.00 s" in caplog.messages[0] and "queued" not in caplog.messages[0]
-    assert "first after 10.00 s (8.00 s queued)" in caplog.messages[1]
+    assert "first after 11.00 s (9.00 s queued)" in caplog.messages[1]
 
 
 def test_a_prompt_cancelled_between_layers_ends_its_chunk_in_turns_and_keeps_it(engine):

@@ -40,7 +40,7 @@ class Loop:
         if sequence.request in self.sequences:
             raise ShoalError("This request is already running. Make a new one for each reply.")
         sequence.request.stats.prompt_tokens = len(sequence.tokens)
-        self.sequences[sequence.request], sequence.queued_at = sequence, time.perf_counter()
+        self.sequences[sequence.request] = sequence
         self._scheduler.waiting.append(sequence)
 
     def cancel(self, request: Request) -> None:
@@ -61,8 +61,9 @@ class Loop:
         while sequence := self._scheduler.admit():
             self._pacer.restart()
             sequence.started_at = time.perf_counter() - sequence.disk_s
-            sequence.request.stats.queued_s = max(sequence.started_at - sequence.queued_at, 0)
-            masked = bool(sequence.request.constraint)
+            request = sequence.request
+            request.stats.queued_s = max(sequence.started_at - request.made_at, 0)
+            masked = bool(request.constraint)
             self.runner.sampler.assign(sequence.slot, sequence.params, sequence.tokens, masked)
         if chunk := self._scheduler.next_chunk():
             self._prefill(*chunk, self._turn())

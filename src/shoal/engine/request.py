@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
@@ -69,6 +70,7 @@ class Request:
     stats: Stats = field(default_factory=Stats)
     proposer: Proposer | None = None  # in place of the one that the settings give
     reuse: bool = True  # False neither starts from a cached prefix nor leaves one
+    made_at: float = field(default_factory=time.perf_counter)  # its wait counts from here
 
 
 @dataclass(frozen=True)

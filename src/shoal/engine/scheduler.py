@@ -37,7 +37,6 @@ class Sequence:
     pages: list[Page] = field(default_factory=list)
     parked: bool = False  # it keeps its slot, and so its rings, but its pages may leave the pool
     saved: int = 0  # tokens in the last prefix that it took from the cache or gave to it
-    queued_at: float = 0.0
     started_at: float = 0.0
     disk_s: float = 0.0  # that it waited for its prefix to be read
 
