@@ -6,6 +6,8 @@ import torch
 
 GPU = torch.cuda.is_available()
 if not GPU:
+    # This fills `torch.empty` with NaN, so that reading unwritten memory fails on every run.
+    torch.use_deterministic_algorithms(True)
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is first imported
     if find_spec("triton"):
         from shoal.kernels import nvrtc
@@ -14,6 +16,11 @@ if not GPU:
         nvrtc.run = emulator.run
 
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=needs_gpu)])

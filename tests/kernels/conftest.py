@@ -5,9 +5,8 @@ pytest.importorskip("triton", reason="Triton has no build for this platform")
 
 
 @pytest.fixture(autouse=True)
-def seeded_and_poisoned(monkeypatch):
+def poisoned_buffers(monkeypatch):
     """Fill fresh float buffers with NaN, so that an output left unwritten cannot pass."""
-    torch.manual_seed(0)
 
     def poisoning(allocate):
         def poisoned(*args, **kwargs):

@@ -77,7 +77,9 @@ def compare_first_layers(runner: Runner) -> Comparison:
     policy = whole.policy._replace(resident_pages=None)
     short.capacity = whole._replace(slots=1, pool_pages=frames, chunk_tokens=tokens, policy=policy)
     with runner.in_workspace():
-        short.cache = KVCache(short.target.spec, short.capacity, runner.ops, runner.device)
+        short.cache = KVCache(
+            short.target.spec, short.capacity, runner.ops, runner.device, blank=True
+        )
     # Every page of the table is one of those few, so a round far ahead finds cold pages to read.
     short.cache.assign(0, [page % frames for page in range(cdiv(whole.context, PAGE_TOKENS))])
     text = chance.choices(chance.choices(range(spec.vocab), k=_DISTINCT_TOKENS), k=tokens)

@@ -23,12 +23,15 @@ class KVCache:
     """A target's full-attention layers are paged. A drafter's are rings as long as the context."""
 
     def __init__(
-        self, spec: ModelSpec, capacity: Capacity, ops: Twins, device: torch.device
-    ) -> None:
+        self, spec: ModelSpec, capacity: Capacity, ops: Twins, device: torch.device,
+        blank: bool = False,
+    ) -> None:  # fmt: skip
+        """In a `blank` cache a pass may skip hot positions: they read as zeros on any back end."""
+
         def new_pool(pages: int) -> Tensor:
             # Kernels read whole pages, so these must be finite. The twins read only what was
             # written, which lets the system commit memory as it is used.
-            allocate = torch.empty if ops.kv_type == torch.float32 else torch.zeros
+            allocate = torch.zeros if blank or ops.kv_type != torch.float32 else torch.empty
             shape = (2, spec.kv_heads, pages, PAGE_TOKENS, spec.head_dim)
             return allocate(shape, dtype=ops.kv_type, device=device)
 
