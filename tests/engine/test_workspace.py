@@ -9,9 +9,11 @@ from shoal.checkpoint.tensors import Encoding
 from shoal.engine.rounds import Span, describe
 from shoal.engine.runner import Runner
 from shoal.engine.sizes import workspace_bytes
+from shoal.kernels.batch import Operand
 from shoal.kernels.cold import Kinds
 from shoal.kv.capacity import Capacity, Policy
 from shoal.models.dflash import DFlash
+from shoal.models.layers import Flow
 from shoal.models.target import Target
 from tests.engine.allocator import Allocations
 
@@ -32,11 +34,22 @@ def as_cudnn_allocates(queries, entries):
     return torch.empty_like(queries).transpose(0, 1), sums
 
 
+def as_a_pause_moves(flow, device):
+    """The meta device has no bytes to copy, and only the allocations count."""
+
+    def move(tensor):
+        return None if tensor is None else torch.empty_like(tensor, device=device)
+
+    normed = Operand(*map(move, flow.normed))
+    return Flow(flow.layer, move(flow.x), normed, {i: move(x) for i, x in flow.tapped.items()})
+
+
 @pytest.mark.parametrize(
     "sizes", [(2048, 64, 8192, 512, 8), (3072, 72, 12288, 1024, 10)], ids=["XS", "S"]
 )
 def test_prefill_and_the_largest_round_fit_with_little_to_spare(sizes, monkeypatch):
     monkeypatch.setattr(slabs, "_attend", as_cudnn_allocates)
+    monkeypatch.setattr(Flow, "to", as_a_pause_moves)
     spec, draft = laguna(*sizes)
     first, sliding, _ = spec.layers
     full = replace(sliding, heads=48, window=None, rope=HALF)
@@ -50,6 +63,8 @@ def test_prefill_and_the_largest_round_fit_with_little_to_spare(sizes, monkeypat
     with noting(), torch.inference_mode(), Allocations() as allocations:
         for start, rows in ((0, 4096), (28_672, 4096), (28_672, 4095), (29_000, 3672)):
             runner.prefill(Span(0, start, [0] * rows), encodes=True)
+        while runner.prefill(Span(0, 28_672, [0] * 4096), encodes=True, layers=1) is None:
+            pass
         shape = runner.shape(128, 4, 64, alternatives=True)._replace(kinds=Kinds(True, True))
         runner.round(shape, torch.tensor(describe([], 128, 4), dtype=torch.int32).to(META))
     planned = workspace_bytes(spec, draft, capacity, gpu=True)
