@@ -37,7 +37,7 @@ class _Mapped:
 
 def host_bytes(shape: tuple[int, ...], device: torch.device) -> Tensor:
     """A uint8 tensor that counts as the device's, though it lies in RAM."""
-    if device.type != "cuda":
+    if device.type != "cuda" or 0 in shape:  # the driver maps no empty block
         return torch.empty(shape, dtype=torch.uint8, device=device)
     return _mapped(math.prod(shape), device)[0].view(shape)
 
