@@ -1,6 +1,7 @@
 """The planned workspace holds every pass of the published shapes, gaps between tensors included."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,11 +10,10 @@ from shoal.checkpoint.tensors import Encoding
 from shoal.engine.rounds import Span, describe
 from shoal.engine.runner import Runner
 from shoal.engine.sizes import workspace_bytes
-from shoal.kernels.batch import Operand
 from shoal.kernels.cold import Kinds
 from shoal.kv.capacity import Capacity, Policy
+from shoal.models import layers
 from shoal.models.dflash import DFlash
-from shoal.models.layers import Flow
 from shoal.models.target import Target
 from tests.engine.allocator import Allocations
 
@@ -34,14 +34,9 @@ def as_cudnn_allocates(queries, entries):
     return torch.empty_like(queries).transpose(0, 1), sums
 
 
-def as_a_pause_moves(flow, device):
+def as_a_pause_moves(tensor, device, non_blocking):
     """The meta device has no bytes to copy, and only the allocations count."""
-
-    def move(tensor):
-        return None if tensor is None else torch.empty_like(tensor, device=device)
-
-    normed = Operand(*map(move, flow.normed))
-    return Flow(flow.layer, move(flow.x), normed, {i: move(x) for i, x in flow.tapped.items()})
+    return torch.empty_like(tensor, device=device)
 
 
 @pytest.mark.parametrize(
@@ -49,12 +44,12 @@ def as_a_pause_moves(flow, device):
 )
 def test_prefill_and_the_largest_round_fit_with_little_to_spare(sizes, monkeypatch):
     monkeypatch.setattr(slabs, "_attend", as_cudnn_allocates)
-    monkeypatch.setattr(Flow, "to", as_a_pause_moves)
+    monkeypatch.setattr(layers, "Tensor", SimpleNamespace(to=as_a_pause_moves))
     spec, draft = laguna(*sizes)
     first, sliding, _ = spec.layers
     full = replace(sliding, heads=48, window=None, rope=HALF)
-    spec = replace(spec, layers=(first, *[sliding] * 3, full, *[sliding] * 3))
-    draft = replace(draft, taps=(1, 3, 4, 6, 7))
+    spec = replace(spec, layers=(first, *[sliding] * 3, *[full, *[sliding] * 3] * 3))
+    draft = replace(draft, taps=(1, 4, 7, 10, 13, 15))
     target = Target(Tuned(), weights_of(spec, lambda _: Encoding.Q4_K), spec)
     drafter = DFlash(target, weights_of(draft, lambda _: Encoding.Q4_0), draft)
     capacity = Capacity(4, 262_144, 4096, 4096, 0, Policy(4, AUTO))
@@ -63,8 +58,9 @@ def test_prefill_and_the_largest_round_fit_with_little_to_spare(sizes, monkeypat
     with noting(), torch.inference_mode(), Allocations() as allocations:
         for start, rows in ((0, 4096), (28_672, 4096), (28_672, 4095), (29_000, 3672)):
             runner.prefill(Span(0, start, [0] * rows), encodes=True)
-        while runner.prefill(Span(0, 28_672, [0] * 4096), encodes=True, layers=1) is None:
-            pass
+        for pause in range(1, len(spec.layers)):  # what follows one depends on no earlier one
+            for turn in (pause, None):
+                runner.prefill(Span(0, 28_672, [0] * 4096), encodes=True, layers=turn)
         shape = runner.shape(128, 4, 64, alternatives=True)._replace(kinds=Kinds(True, True))
         runner.round(shape, torch.tensor(describe([], 128, 4), dtype=torch.int32).to(META))
     planned = workspace_bytes(spec, draft, capacity, gpu=True)

@@ -128,10 +128,11 @@ class Runner:
         with self.in_workspace():
             batch, tail = self._batch(span), self._batch(Span(slot, start + skip, tokens[skip:]))
             caches = self.cache.for_prefill(slot, start, start + len(tokens), bounded)
-            flow = (
-                paused.to(self.device) if paused else stack.enter(self.target.embed(batch), batch)
-            )
-            stack.advance(flow, layers, batch, caches, taps, skip)
+            if paused:
+                flow = paused.to(self.device)
+            else:
+                flow = stack.enter(self.target.embed(batch), batch, taps, skip)
+            stack.advance(flow, layers, batch, caches, taps)
             if flow.layer < len(stack.layers):
                 self._paused = flow.to(torch.device("cpu"))  # a round needs the workspace
                 return None

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shoal.kernels.batch import Addend, Counters, Operand
+from shoal.kernels.batch import MAX_ROUND_ROWS, Addend, Counters, Operand
 from shoal.kernels.launch import launch
 from shoal.kernels.primitives import store_operand
 
@@ -64,9 +64,12 @@ def add_norm(
 ) -> tuple[Tensor, Operand]:
     """The float32 stream [rows, width] plus the addend, and the RMS norm of that sum.
 
-    The parts are summed in a fixed order, and with no atomics.
+    The parts are summed in a fixed order, and with no atomics. A chunk's stream is overwritten, so
+    that it keeps its place in the workspace.
     """
-    summed = None if addend is None else torch.empty_like(stream)
+    summed = None
+    if addend is not None:
+        summed = stream if len(stream) > MAX_ROUND_ROWS else torch.empty_like(stream)
     out = Operand.empty(len(stream), len(gain), counters)
     _launch(stream, addend, gain, eps, summed, out)
     return stream if summed is None else summed, out

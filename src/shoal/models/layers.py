@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -11,7 +11,16 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from shoal.checkpoint.spec import ExpertsSpec, LayerSpec, ModelSpec, Rope
-from shoal.kernels.batch import Batch, Operand, Projected, Projection, Queries, Scores, Turns
+from shoal.kernels.batch import (
+    MAX_ROUND_ROWS,
+    Batch,
+    Operand,
+    Projected,
+    Projection,
+    Queries,
+    Scores,
+    Turns,
+)
 from shoal.kernels.matrix import Experts, Linear, Matrix, leading_rows
 from shoal.kernels.twins import Twins
 from shoal.kv.layer import LayerCache
@@ -147,14 +156,18 @@ class Flow:
     layer: int  # the next to run
     x: Tensor  # the residual stream
     normed: Operand  # for that layer, or at the end for the head
-    tapped: dict[int, Tensor] = field(default_factory=dict)
+    tapped: dict[int, Tensor]  # the stream as it leaves these layers, or room for it
 
     def to(self, device: torch.device) -> Flow:
         """Does not wait for a GPU, so a copy on the host is good only for copying back."""
         move = partial(Tensor.to, device=device, non_blocking=True)
+        x, tapped = (
+            move(self.x),
+            {i: move(x) for i, x in self.tapped.items()},
+        )
         planes, *rest = self.normed
         normed = Operand(move(planes), *(None if t is None else move(t) for t in rest))
-        return Flow(self.layer, move(self.x), normed, {i: move(x) for i, x in self.tapped.items()})
+        return Flow(self.layer, x, normed, tapped)
 
 
 class Stack:
@@ -185,16 +198,22 @@ class Stack:
         self, x: Tensor, batch: Batch, caches: Sequence[LayerCache], taps: Sequence[int] = ()
     ) -> tuple[Operand, list[Tensor]]:
         """The normalised output, and the stream as it leaves each layer named in `taps`."""
-        flow = self.enter(x, batch)
+        flow = self.enter(x, batch, taps)
         self.advance(flow, len(self.layers), batch, caches, taps)
         return flow.normed, [flow.tapped[i] for i in taps]
 
-    def enter(self, x: Tensor, batch: Batch) -> Flow:
-        return Flow(0, *self.ops.add_norm(x, None, self._norms[0], self.spec.eps, batch.counters))
+    def enter(self, x: Tensor, batch: Batch, taps: Sequence[int], skipped: int = 0) -> Flow:
+        """A chunk's taps get their room now, or they would cut the workspace into pieces.
+
+        They leave out the `skipped` first rows. A round's taps are its streams, uncopied.
+        """
+        tapped = {i: torch.empty_like(x[skipped:]) for i in taps if batch.rows > MAX_ROUND_ROWS}
+        x, normed = self.ops.add_norm(x, None, self._norms[0], self.spec.eps, batch.counters)
+        return Flow(0, x, normed, tapped)
 
     def advance(
         self, flow: Flow, layers: int, batch: Batch, caches: Sequence[LayerCache],
-        taps: Sequence[int], first_tapped_row: int = 0,
+        taps: Sequence[int],
     ) -> None:  # fmt: skip
         def add(added: Projection, gain: Tensor) -> None:
             del flow.normed  # in prefill, this is when the workspace is fullest
@@ -207,6 +226,8 @@ class Stack:
             layer = self.layers[i]
             add(layer.attention(flow.normed, turns[layer.rope], batch, caches[i]), layer.mlp_norm)
             add(layer.mlp(flow.normed, batch), self._norms[i + 1])
-            if i in taps:
-                flow.tapped[i] = flow.x[first_tapped_row:].clone() if first_tapped_row else flow.x
+            if (room := flow.tapped.get(i)) is not None:
+                room.copy_(flow.x[-len(room) :])
+            elif i in taps:
+                flow.tapped[i] = flow.x
         flow.layer += layers
