@@ -61,7 +61,7 @@ def test_prefill_and_the_largest_round_fit_with_little_to_spare(sizes, monkeypat
         for pause in range(1, len(spec.layers)):  # what follows one depends on no earlier one
             for turn in (pause, None):
                 runner.prefill(Span(0, 28_672, [0] * 4096), encodes=True, layers=turn)
-        shape = runner.shape(128, 4, 64, alternatives=True)._replace(kinds=Kinds(True, True))
+        shape = runner.shape(128, 4, 64, alternatives=True, kinds=Kinds(True, True))
         runner.round(shape, torch.tensor(describe([], 128, 4), dtype=torch.int32).to(META))
     planned = workspace_bytes(spec, draft, capacity, gpu=True)
     assert allocations.fit_in(planned)

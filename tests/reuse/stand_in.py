@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import numpy as np
 
 from shoal.engine.engine import Engine
-from shoal.engine.request import TokenLogprobs
 from shoal.engine.rounds import Outcome, RoundShape
 from shoal.kv.capacity import Capacity
 from shoal.speculation.proposer import Block
@@ -111,7 +110,7 @@ class StandIn:
         self.storage.seal(span.slot, first, (span.start + len(span.tokens)) // PAGE - first)
         return "states"
 
-    def shape(self, rows, sequences, drafts, alternatives):
+    def shape(self, rows, sequences, drafts, alternatives, kinds):
         return RoundShape(rows, sequences, encodes=drafts is not None)
 
     def start_round(self, spans, shape):
@@ -120,7 +119,7 @@ class StandIn:
             chosen = self._run(span, shape.encodes, self.drafting.get(span.slot, False))
             right = [a == b for a, b in zip(span.tokens[1:], chosen, strict=False)]
             new = chosen[: 1 + [*right, False].index(False)]
-            self._outcomes.append(Outcome(new, [TokenLogprobs(0.0, ())] * len(new), Block()))
+            self._outcomes.append(Outcome(new, [0.0] * len(new), Block()))
 
     def finish_round(self):
         return self._outcomes

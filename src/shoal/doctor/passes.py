@@ -32,7 +32,7 @@ class Passes:
         """The spans are padded with dead rows to `rows`."""
         runner = self.runner
         kinds = rounds.kinds_of(spans, runner.capacity.policy.reach)
-        shape = runner.shape(rows, len(spans), drafts, alternatives=False)._replace(kinds=kinds)
+        shape = runner.shape(rows, len(spans), drafts, alternatives=False, kinds=kinds)
         described = rounds.describe(spans, shape.rows, shape.sequences)
         words = torch.tensor(described, dtype=torch.int32, device=runner.device)
         self._comparison.label = f"a round of {shape.rows} rows, {self._name}"

@@ -6,7 +6,7 @@ import time
 
 from shoal.engine.device import out_of_memory, ran_out_of_memory
 from shoal.engine.pacing import Pacer
-from shoal.engine.request import FinishReason, Request, TokenLogprobs, Update, check_tokens
+from shoal.engine.request import FinishReason, Request, Update, check_tokens
 from shoal.engine.rounds import Outcome, Span, kinds_of
 from shoal.engine.runner import Runner
 from shoal.engine.scheduler import Scheduler, Sequence
@@ -26,7 +26,7 @@ class Loop:
         self._stop_ids, self._vocab = stop_ids, runner.target.spec.vocab
         self.sequences: dict[Request, Sequence] = {}
         self.updates: list[Update] = []
-        self._pacer = Pacer()
+        self._pacer, self._reach = Pacer(), runner.capacity.policy.reach
         self._paused: Sequence | None = None  # between two layers of a chunk
         self._in_flight: list[Sequence] = []
         self._cost: RoundCost | None = None  # of the round in flight, with its start for a time
@@ -56,8 +56,9 @@ class Loop:
             self.runner.finish_round()
 
     def advance(self) -> None:
+        """The GPU idles between two rounds, so whatever can wait is done after the launch."""
         broken, self.mid_step = self.mid_step, True
-        self._finish_round()
+        cost = self._finish_round()
         while sequence := self._scheduler.admit():
             self._pacer.restart()
             sequence.started_at = time.perf_counter() - sequence.disk_s
@@ -68,6 +69,8 @@ class Loop:
         if chunk := self._scheduler.next_chunk():
             self._prefill(*chunk, self._turn())
         self._start_round(timed=chunk is None)
+        if cost:
+            self._speculator.observe(cost)
         self.mid_step = broken
 
     def _turn(self) -> int | None:
@@ -103,6 +106,7 @@ class Loop:
 
     def _start_round(self, timed: bool) -> None:
         began, rows, spans, sequences = time.perf_counter(), 0, [], []
+        drafts, alternatives = None, False
         for sequence in self._scheduler.next_round():
             if sequence.request.constraint is None or self._constrain(sequence, rows):
                 spans.append(
@@ -110,14 +114,13 @@ class Loop:
                 )
                 sequences.append(sequence)
                 rows += 1 + len(sequence.drafts)
+                alternatives |= bool(sequence.params.logprobs)
+                if sequence.proposer.uses_drafter:
+                    drafts = max(drafts or 0, sequence.proposer.wanted)
         if not sequences:
             return
-        drafts = max(
-            (s.proposer.wanted for s in sequences if s.proposer.uses_drafter), default=None
-        )
-        alternatives = any(sequence.params.logprobs for sequence in sequences)
-        kinds = kinds_of(spans, self.runner.capacity.policy.reach)
-        shape = self.runner.shape(rows, len(spans), drafts, alternatives)._replace(kinds=kinds)
+        kinds = kinds_of(spans, self._reach)
+        shape = self.runner.shape(rows, len(spans), drafts, alternatives, kinds)
         try:
             self.runner.start_round(spans, shape)
         except (RuntimeError, MemoryError) as error:  # a shape's first round may allocate
@@ -142,19 +145,19 @@ class Loop:
         self.runner.sampler.set_masks(first_row, masks[: allowed + 1])
         return True
 
-    def _finish_round(self) -> None:
+    def _finish_round(self) -> RoundCost | None:
+        """Gives its cost, if its time was its own."""
         if not self._in_flight:
-            return
+            return None
         outcomes, now = self.runner.finish_round(), time.perf_counter()
         sequences, self._in_flight = self._in_flight, []
-        if self._cost:
-            self._speculator.observe(self._cost._replace(seconds=now - self._cost.seconds))
         for sequence, outcome in zip(sequences, outcomes, strict=True):
             if sequence.slot >= 0:  # not cancelled meanwhile
                 try:
                     self._extend(sequence, outcome, now)
                 except Exception as error:  # a constraint's or proposer's fault is its request's
                     self._fail(sequence, error)
+        return self._cost and self._cost._replace(seconds=now - self._cost.seconds)
 
     def _extend(self, sequence: Sequence, outcome: Outcome, now: float) -> None:
         request, params, new = sequence.request, sequence.params, outcome.tokens
@@ -176,16 +179,14 @@ class Loop:
         stats.drafted += verified
         stats.accepted += min(accepted, len(new))
 
-        logprobs = []
-        if params.logprobs is not None:
-            logprobs = [TokenLogprobs(p, top[: params.logprobs]) for p, top in outcome.logprobs]
+        logprobs = [] if params.logprobs is None else outcome.described(params.logprobs)
         if finish:
             self._scheduler.remove(self.sequences.pop(request))
         else:
             if request.constraint:
                 request.constraint.advance(new)
             self._speculator.check_pairing(
-                sequence.proposer, new[0], outcome.logprobs[0].logprob, sequence.greedy
+                sequence.proposer, new[0], outcome.logprobs[0], sequence.greedy
             )
             drafts = sequence.proposer.propose(sequence.tokens, outcome.block, verified, accepted)
             check_tokens("A draft", drafts, self._vocab)  # or a kernel would read out of bounds

@@ -86,8 +86,9 @@ class Update:
 
 
 def check_tokens(what: str, tokens: Sequence[int], vocab: int) -> None:
-    whole = all(issubclass(kind, Integral) for kind in set(map(type, tokens)))
-    if not whole or not 0 <= min(tokens, default=0) <= max(tokens, default=0) < vocab:
+    kinds = set(map(type, tokens))
+    whole = kinds <= {int} or all(issubclass(kind, Integral) for kind in kinds)
+    if kinds and not (whole and min(tokens) >= 0 and max(tokens) < vocab):
         bad = next(t for t in tokens if not isinstance(t, Integral) or not 0 <= t < vocab)
         raise ShoalError(
             f"{what} has the token id {bad!r:.40}. This model's are 0 to {vocab - 1:,}."

@@ -48,14 +48,22 @@ class Outcome(NamedTuple):
     """What a round did for one sequence."""
 
     tokens: list[int]  # the accepted drafts, then the target's own token
-    logprobs: list[TokenLogprobs]
+    logprobs: list[float]
     block: Block
+    alternatives: Sequence[tuple[tuple[int, float], ...]] = ()  # each token's, if asked for
+
+    def described(self, most: int) -> list[TokenLogprobs]:
+        tops = self.alternatives or [()] * len(self.tokens)
+        return [TokenLogprobs(p, top[:most]) for p, top in zip(self.logprobs, tops, strict=True)]
 
 
 def kinds_of(spans: Sequence[Span], reach: Reach) -> Kinds:
-    ends = [(span.start, span.start + len(span.tokens) - 1) for span in spans]
-    sweeping = any(last >= reach.cold_from and not reach.selects(first) for first, last in ends)
-    return Kinds(sweeping, any(reach.selects(last) for _, last in ends))
+    sweeping = selecting = False
+    for _, first, tokens in spans:
+        last = first + len(tokens) - 1
+        sweeping |= last >= reach.cold_from and not reach.selects(first)
+        selecting |= reach.selects(last)
+    return Kinds(sweeping, selecting)
 
 
 def describe(spans: Sequence[Span], rows: int, sequences: int) -> list[int]:
@@ -100,14 +108,14 @@ def unpack(words: NDArray[np.int32], shape: RoundShape, spans: Sequence[Span]) -
     row, draft = shape.sequences, shape.sequences + 2 * rows
     other, outcomes = draft + 2 * blocks, []
     for span, accepted in zip(spans, integers, strict=False):
-        logprobs = []
-        for i in range(accepted + 1):
-            ids, values = other + i * top, other + (rows + i) * top
-            pairs = zip(integers[ids : ids + top], reals[values : values + top], strict=True)
-            logprobs.append(TokenLogprobs(reals[row + rows + i], tuple(pairs)))
+        end, alternatives = row + accepted + 1, []
+        for ids in range(other, other + (accepted + 1) * top, top) if top else ():
+            values = reals[ids + rows * top : ids + (rows + 1) * top]
+            alternatives.append(tuple(zip(integers[ids : ids + top], values, strict=True)))
         guesses = Block(  # a block's first row is its anchor, which predicts nothing
             integers[draft + 1 : draft + block], reals[draft + blocks + 1 : draft + blocks + block]
         )
-        outcomes.append(Outcome(integers[row : row + accepted + 1], logprobs, guesses))
+        logprobs = reals[row + rows : end + rows]
+        outcomes.append(Outcome(integers[row:end], logprobs, guesses, alternatives))
         row, draft, other = row + len(span.tokens), draft + block, other + len(span.tokens) * top
     return outcomes

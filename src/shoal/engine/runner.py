@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -16,6 +17,7 @@ from shoal.engine.rounds import Outcome, RoundShape, Span
 from shoal.engine.sampler import Sampler
 from shoal.engine.workspace import Workspace
 from shoal.kernels.batch import MAX_ROUND_ROWS, Batch, Operand
+from shoal.kernels.cold import Kinds
 from shoal.kernels.sampler_state import Choices
 from shoal.kv.cache import KVCache
 from shoal.kv.calibration import Calibrating
@@ -27,6 +29,7 @@ from shoal.models.layers import Flow
 from shoal.models.target import Target
 
 _ROW_BUCKETS = (1, 4, 8, 16, 32, 64, MAX_ROUND_ROWS)  # dead rows read no experts, so few will do
+_USUAL_KINDS = Kinds()
 
 
 class Runner:
@@ -54,9 +57,11 @@ class Runner:
             self.in_workspace = workspace.entered
             if not target.group.capturable:
                 self.executor = Direct(self.round_without_graph, device)
+        self._shortens_blocks = drafter and all(layer.causal for layer in drafter.spec.body.layers)
         self._paused: Flow | None = None
         self._in_flight: tuple[RoundShape, Sequence[Span]]
 
+    @torch.inference_mode()
     def round(self, shape: RoundShape, words: Tensor) -> Tensor:
         """Verify, sample, accept, draft. Plain decoding is a round with no drafts."""
         ops, drafter, state = self.ops, self.drafter if shape.encodes else None, self.sampler.state
@@ -85,28 +90,27 @@ class Runner:
             return self.round(shape, words)
 
     def shape(
-        self, rows: int, sequences: int, drafts: int | None, alternatives: bool
-    ) -> RoundShape:
+        self, rows: int, sequences: int, drafts: int | None, alternatives: bool,
+        kinds: Kinds = _USUAL_KINDS,
+    ) -> RoundShape:  # fmt: skip
         """`drafts` are wanted of the drafter for each sequence; None leaves its context alone."""
         if isinstance(self.executor, Graphs):
-            rows = next(bucket for bucket in _ROW_BUCKETS if bucket >= rows)
+            rows = _ROW_BUCKETS[bisect_left(_ROW_BUCKETS, rows)]
             sequences = 1 << (sequences - 1).bit_length()
-        block = 0
+        block, encodes = 0, self.drafter is not None and drafts is not None
         if self.drafter and drafts:
-            spec = self.drafter.spec
-            causal = all(layer.causal for layer in spec.body.layers)  # then a short block will do
-            block = min(
-                drafts + 1 if causal else spec.block, spec.block, MAX_ROUND_ROWS // sequences
-            )
+            whole = self.drafter.spec.block
+            block = min(drafts + 1 if self._shortens_blocks else whole, whole)
+            block = min(block, MAX_ROUND_ROWS // sequences)
         top = min(MAX_LOGPROBS, self.target.spec.vocab) if alternatives else 0
-        return RoundShape(rows, sequences, bool(self.drafter) and drafts is not None, block, top)
+        return RoundShape(rows, sequences, encodes, block, top, kinds)
 
-    @torch.inference_mode()
     def start_round(self, spans: Sequence[Span], shape: RoundShape) -> None:
         self.executor.start(shape, rounds.describe(spans, shape.rows, shape.sequences))
         self._in_flight = shape, spans
         if any(shape.kinds):
-            self.cache.full.cold.follow()
+            with torch.inference_mode():
+                self.cache.full.cold.follow()
 
     def finish_round(self) -> list[Outcome]:
         return rounds.unpack(self.executor.wait(), *self._in_flight)

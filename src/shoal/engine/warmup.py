@@ -63,7 +63,7 @@ def warm_up(runner: Runner, progress: Progress) -> None:
     lengths = (capacity.context - 1, reach.cold_from, 0)
     shapes = [runner.shape(MAX_ROUND_ROWS, capacity.slots, _ALL, alternatives=True)]
     shapes += dict.fromkeys(
-        runner.shape(rows, 1, drafts, alternatives=False)._replace(kinds=kinds)
+        runner.shape(rows, 1, drafts, alternatives=False, kinds=kinds)
         for kinds in (rounds.kinds_of([Span(0, length, [0])], reach) for length in lengths)
         for rows in (16, 8, 4, 1)
         for drafts in (_ALL, 7, 0)
