@@ -6,9 +6,9 @@ import torch
 
 GPU = torch.cuda.is_available()
 if not GPU:
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
     # This fills `torch.empty` with NaN, so that reading unwritten memory fails on every run.
     torch.use_deterministic_algorithms(True)
-    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is first imported
     if find_spec("triton"):
         from shoal.kernels import nvrtc
         from tests.kernels import emulator
