@@ -23,6 +23,12 @@ def test_a_drafter_that_is_never_right_is_reported_once_and_dropped(caplog, logp
     assert isinstance(speculator.proposer([1]), NoDrafts)
 
 
+def test_a_useless_drafter_is_retried_seldom_where_no_retry_could_prove_it_wrong(caplog):
+    run = simulate(auto(lookup=False), distinct(1500), steady(0), logprob=UNSURE, greedy=False)
+    assert not caplog.records
+    assert 0 < sum(map(bool, run.wanted[-1000:])) <= 1000 / 60
+
+
 def test_short_replies_add_up_to_a_verdict_and_lookup_goes_on(caplog):
     speculator = auto()
     for seed in range(20):

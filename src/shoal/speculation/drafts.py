@@ -64,10 +64,8 @@ class Drafts:
                 count, tokens = pace.weigh(guessed)
                 if pace.paused:
                     self._blocks.odds.fade()
-            settled = self._pairing.settled
-            self.wanted = pace.wanted(
-                was_right, _LONGEST_PAUSE if settled else _LONGEST_PAUSE_IN_DOUBT
-            )
+            longest = _LONGEST_PAUSE_IN_DOUBT if self._pairing.wants_trials else _LONGEST_PAUSE
+            self.wanted = pace.wanted(was_right, longest)
             if self.wanted:
                 seconds = self._costs.drafting
             else:

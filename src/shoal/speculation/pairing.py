@@ -8,6 +8,7 @@ import math
 log = logging.getLogger("shoal")
 
 _EVEN_ODDS = math.log(0.5)
+_MOST_UNTELLING = 8  # first drafts in a row that say nothing, before none is expected to
 _VERDICT = math.log(10_000)  # the odds at which either answer is taken as settled
 
 # How often the first draft is the model's likeliest token. A healthy pair manages 70 to 85% on
@@ -24,6 +25,12 @@ class Pairing:
         self.settled = self.wrong = False
         self._drafter, self._own_drafter, self._kept = drafter, own_drafter, kept
         self._evidence, self._right, self._seen = 0.0, 0, 0
+        self._untelling = 0
+
+    @property
+    def wants_trials(self) -> bool:
+        """Whether more draft passes would soon settle it."""
+        return not self.settled and self._untelling < _MOST_UNTELLING
 
     def record(self, right: bool, logprob: float, greedy: bool) -> None:
         """Whether a first draft was right, and the model's own log-probability of the true token.
@@ -32,7 +39,8 @@ class Pairing:
         chose. A token is known to be that if it is likelier than not, or was taken greedily.
         """
         sure = logprob > _EVEN_ODDS
-        if self.settled or not (sure or greedy):
+        self._untelling = 0 if sure or greedy else self._untelling + 1
+        if self.settled or self._untelling:
             return
         weak = _WEAK_PAIR_WHEN_SURE if sure else _WEAK_PAIR
         self._evidence += math.log(_WRONG_PAIR / weak if right else (1 - _WRONG_PAIR) / (1 - weak))
