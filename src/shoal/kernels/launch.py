@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -60,6 +61,19 @@ def only_noting() -> bool:
     return _noted.get() is not None
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Triton's threads parse Python. In some Pythons (3.11.7), a collection meanwhile fails one."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_without_collections()
 def compile_ahead(launches: Sequence[Launch], progress: Progress) -> list[Any]:
     """Compile on every core, or find in Triton's cache, each kernel that the launches need.
 
