@@ -48,7 +48,7 @@ def test_an_operation_that_was_never_reached_fails_the_check():
     check = compared("kernels", lambda: driven(TOYS[2]), whole=True)
     assert check.status == "failed"
     assert (
-        "never reached expert_swiglu, route_swiglu, project, total, norm, open_blocks"
+        "never reached expert_swiglu, route_swiglu, project, total, norm, norms, open_blocks"
         in check.found
     )
 

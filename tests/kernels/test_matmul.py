@@ -144,6 +144,19 @@ def test_a_projection_joins_the_stream_and_the_next_product_finishes_its_norm(ki
     assert_near(tuned.matmul([matrix], normed).sum(1), expected @ weights[0].T, FLOAT16)
 
 
+@pytest.mark.parametrize(("rows", "width"), [(3, 288), (17, 1024)])
+def test_a_paired_operand_gives_the_bits_of_its_planes(rows, width):
+    stream, gain = randn(rows, width), randn(width)
+    gain[5] = 1e6  # an outlier, which only the planes hold
+    projection = Projection(matrix_and_weights(BF16, width, 64)[0], operand(randn(rows, 64)))
+    summed, normed = tuned.project_onto(stream, projection, gain, 1e-6, counters())
+    assert normed.paired is not None and normed.outliers.item()
+    matrix, weights = matrix_and_weights(BF16, 24, width)
+    product = tuned.matmul([matrix], normed)
+    assert torch.equal(product, tuned.matmul([matrix], normed._replace(paired=None)))
+    assert_near(product.sum(1), rms_norm(summed, [width], gain, 1e-6) @ weights[0].T, FLOAT16)
+
+
 @pytest.mark.parametrize(("size", "huge"), [(1e-3, None), (1e7, None), (1, 3), (1, 100)])
 def test_an_unfinished_norm_keeps_its_precision_at_any_size_of_stream(size, huge):
     stream, gain = size * randn(1, 264), 0.01 * randn(264)
@@ -157,8 +170,9 @@ def test_an_unfinished_norm_keeps_its_precision_at_any_size_of_stream(size, huge
 def test_a_prefill_chunks_experts_are_summed_from_bfloat16():
     ours, theirs = projections("experts", 130, chosen=1)
     stream, gain = 0 * randn(130, 264), randn(264)
-    summed, normed = tuned.project_onto(stream, ours, gain, 1e-6, counters())
     expected = twins.project_onto(stream, theirs, gain, 1e-6, counters())
+    summed, normed = tuned.project_onto(stream, ours, gain, 1e-6, counters())
+    assert summed is stream
     assert_near(summed, expected[0], 2**-8)
     assert_near(normed.values(), expected[1].values(), 2**-8)
 

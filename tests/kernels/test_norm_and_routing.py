@@ -37,11 +37,13 @@ def test_a_dead_rows_unwritten_experts_add_nothing():
 
 
 def test_pieces_are_normalised_one_by_one_and_joined():
-    pieces, gains, parts = list(randn(3, 2, 96)), list(randn(3, 96)), randn(2, 4, 96)
+    pieces, gains, parts = list(randn(3, 2, 96)), randn(3, 96), randn(2, 4, 96)
     normed = torch.cat([rms_norm(p, [96], g, 1e-6) for p, g in zip(pieces, gains, strict=True)], 1)
     for ops in (twins, tuned):
         assert_near(ops.join(pieces, gains, 1e-6, counters()).values(), normed, 1e-3)
         assert_near(ops.join(pieces, None, 1e-6, counters()).values(), torch.cat(pieces, 1), 1e-3)
+        for each, gain in zip(ops.norms(pieces[1], gains, 1e-6, counters()), gains, strict=True):
+            assert_near(each.values(), rms_norm(pieces[1], [96], gain, 1e-6), 1e-3)
         expected = rms_norm(parts.sum(1), [96], gains[0], 1e-6)
         assert_near(ops.norm(parts, gains[0], 1e-6), expected, 1e-5)
 

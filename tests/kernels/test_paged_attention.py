@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from shoal.engine.rounds import Span, kinds_of
 from shoal.engine.settings import Attend
 from shoal.kernels import attention, paged_attention, selection
 from shoal.kernels.batch import PagedKV, Queries
@@ -17,7 +18,8 @@ ON_A_GPU = [(bits, rule, 128) for bits in (4, 8, 16) for rule in (BEST, LATEST, 
 def few_splits_in_the_interpreter(monkeypatch):
     """It is slow for each program, and this gives a split several of a short sequence's pages."""
     if not GPU:
-        monkeypatch.setattr(paged_attention, "_SPLITS", 2)
+        monkeypatch.setattr(paged_attention, "_SPLITS", 4)
+        monkeypatch.setattr(paged_attention, "_PICK_SPLITS", 2)
 
 
 def random_queries(rows, dim, group=3):
@@ -32,7 +34,8 @@ def favour(entries, pages):
 
 
 def attend(ops, layer, queries, batch):
-    kinds = Kinds(sweeping=True, selecting=layer.reach.selects(2**20))
+    spans = [Span(0, start, [0] * rows) for _, rows, start, _ in batch.spans.tolist()]
+    kinds = kinds_of(spans, layer.reach)
     return ops.attend_paged(queries, layer.hot, layer.cold, layer.reach, kinds, batch).values()
 
 

@@ -1,11 +1,18 @@
+import gc
 import json
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import triton
+
+from shoal.kernels import nvrtc
+from shoal.kernels.launch import Launch, compile_ahead
+from shoal.progress import silent
 
 SHARED_MEMORY_BYTES = 99 * 1024
 
@@ -25,3 +32,27 @@ def test_every_launch_of_the_published_shapes_compiles_and_fits(arch):
     names |= {path.stem for path in folder.glob("cuda/*.cu")}
     assert {kernel["kernel"] for kernel in kernels} == names
     assert [kernel for kernel in kernels if kernel["shared_bytes"] > SHARED_MEMORY_BYTES] == []
+
+
+@pytest.mark.parametrize(
+    ("asked", "arch", "overlaps"), [(False, 120, False), (True, 89, False), (True, 120, True)]
+)
+def test_kernels_overlap_only_if_asked_to_and_able(asked, arch, overlaps, monkeypatch, tmp_path):
+    monkeypatch.setattr(nvrtc, "_OVERLAP_ASKED", asked)
+    code = tmp_path / "embed.cubin"
+    code.write_bytes(nvrtc.cubin(nvrtc.kernel("embed", 128, FIRST="Q4_K", COLUMNS=256), arch))
+    command = [triton.knobs.nvidia.nvdisasm.path, code]
+    assert ("ACQBULK" in subprocess.check_output(command, text=True)) == overlaps
+
+
+def test_every_kernel_awaits_the_one_before_it():
+    sources = {path.name: path.read_text() for path in nvrtc.FOLDER.glob("*.cu")}
+    first = r"__global__ [^{]*\{\s*let_next_start\(\)[,;]\s*(if \(ROUTED\) )?await_previous\(\);"
+    assert [name for name, source in sources.items() if not re.search(first, source)] == []
+
+
+def test_no_garbage_is_collected_while_threads_compile():
+    collecting = []
+    kernel = SimpleNamespace(warmup=lambda grid: collecting.append(gc.isenabled()))
+    compile_ahead([Launch(kernel, (), {})], silent)
+    assert collecting == [False] and gc.isenabled()

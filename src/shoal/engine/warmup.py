@@ -32,7 +32,7 @@ def launches(runner: Runner) -> list[Launch]:
         for rows, sequences, drafts in ((1, 1, 1), (16, 16, _ALL), (8, 1, 7), (16, 1, _ALL)):
             shape = runner.shape(rows, sequences, drafts, alternatives=False)
             words = torch.tensor(rounds.describe([], rows, sequences), dtype=torch.int32)
-            for kinds in (cold, Kinds(False, False)) if rows < 16 else (cold,):
+            for kinds in (cold, cold._replace(sweeping=False), Kinds(False, False)):
                 runner.round_without_graph(shape._replace(kinds=kinds), words.to(runner.device))
         runner.cache.full.cold.follow()
         runner.prefill(Span(0, 1, [0]), encodes=True)

@@ -82,7 +82,7 @@ def attend_in_splits(
     )  # fmt: skip
     launch(
         kernel, (view.splits, kv_heads, 1 if ropes else tiles * len(batch.spans)),
-        *rope.kv_fields(kv), *queries, batch.spans, *parts, *(out or (None,) * 3),
+        *rope.kv_fields(kv), *queries, batch.spans, *parts, *(out or (None,) * 4),
         batch.counters.take(kv_heads) if out else None, view.window or NO_WINDOW, tiles,
         *rope_fields, shared_bytes=softmax_bytes(tile, dim),
     )  # fmt: skip
@@ -101,7 +101,7 @@ def merge(
 ) -> Operand:  # fmt: skip
     """Combine the splits in order, and gate. Rows before position `cold_from` have no cold ones."""
     rows, heads, splits, dim = plain.values.shape
-    out, width = Operand.empty(rows, heads * dim, batch.counters), padded_width(dim)
+    out, width = Operand.empty(rows, heads * dim, batch.counters, paired=True), padded_width(dim)
     kernel = nvrtc.kernel(
         "merge", _THREADS, HEADS=heads, DIM=dim, WIDTH=width, SPLITS=splits,
         COLD_SPLITS=cold.masses.shape[2] if cold else 0, CODED=coded,

@@ -75,17 +75,24 @@ class Operand(NamedTuple):
     For the same reason a norm can be left unfinished: the matmul then divides a row's products by
     the root of its `squares`' sum over the width.
 
+    With several rows, a dense product is bound by the lines that it asks of the cache. So a round's
+    CUDA kernels also leave a `paired` copy of plane 1, where a line has 32 columns of two rows.
+
     The twins keep one float32 plane and nothing else.
     """
 
     planes: Tensor
     outliers: Tensor | None = None
     squares: Tensor | None = None  # float32 [rows, width / 16]
+    paired: Tensor | None = None  # float16 [rows / 2, width / 32, 2, 32]
 
     @staticmethod
-    def empty(rows: int, width: int, counters: Counters) -> Operand:
+    def empty(rows: int, width: int, counters: Counters, paired: bool = False) -> Operand:
+        """If `paired`, with room for that copy wherever it pays."""
         planes = torch.empty(rows, 2, width, dtype=torch.float16, device=counters.device)
-        return Operand(planes, counters.take(1))
+        paired = paired and 1 < rows <= MAX_ROUND_ROWS and width % 32 == 0
+        pairs = planes.new_empty(cdiv(rows, 2), width // 32, 2, 32) if paired else None
+        return Operand(planes, counters.take(1), None, pairs)
 
     def values(self) -> Tensor:
         """Float32 [rows, width]."""

@@ -19,7 +19,7 @@ def attend_chunk(
     earlier: Partial | None = None,
 ) -> Operand:  # fmt: skip
     (rows, heads, dim), kv_heads = queries.heads.shape, kv.pool.shape[1]
-    out = Operand.empty(rows, heads * dim, batch.counters)
+    out = Operand.empty(rows, heads * dim, batch.counters, paired=True)
     warps, eights, resident = _shape(kv.pool.device) if dim <= 128 else (2, 2, 1)
     tile = 8 * eights * warps
     kernel = nvrtc.kernel(

@@ -39,7 +39,7 @@ def matmul(weights: Linear, x: Operand, *, split: bool = True) -> Tensor:
 
 def swiglu(gate_up: Matrix, x: Operand, width: int, counters: Counters) -> Operand:
     """silu(gate x) * up x, [rows, width], from a matrix of interleaved gate and up rows."""
-    out = Operand.empty(len(x.planes), width, counters)
+    out = Operand.empty(len(x.planes), width, counters, paired=True)
     multiply(Product(gate_up, None, x, None, Ending("SWIGLU", None, out)))
     return out
 
@@ -95,7 +95,7 @@ def project_onto(
     if rows > MAX_ROUND_ROWS:
         return add_norm(stream, project(projection), gain, eps, counters)
     summed, squares = torch.empty_like(stream), stream.new_empty(rows, cdiv(width, 16))
-    normed = Operand.empty(rows, width, counters)._replace(squares=squares)
+    normed = Operand.empty(rows, width, counters, paired=True)._replace(squares=squares)
     ending = Ending("STREAM", summed, normed, stream, gain, eps)
     if isinstance(weights, Matrix):
         multiply(Product(weights, None, x, None, ending))

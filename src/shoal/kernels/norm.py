@@ -16,16 +16,17 @@ from shoal.kernels.primitives import store_operand
 def _add_norm_kernel(
     stream: tl.tensor, parts: tl.tensor, mix: tl.tensor, gain: tl.tensor, summed: tl.tensor,
     normed: tl.tensor, out: tl.tensor, outliers: tl.tensor, eps: tl.tensor, width: tl.tensor,
-    part_stride: tl.tensor, out_width: tl.tensor, offset: tl.tensor,
+    part_stride: tl.tensor, out_width: tl.tensor, stream_step: tl.tensor, out_step: tl.tensor,
     PARTS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, d = tl.program_id(0), tl.arange(0, BLOCK)
+    """The grid's second axis is over gains, and moves the stream and the operand by their steps."""
+    row, piece, d = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
     live = d < width
     x = tl.zeros((BLOCK,), tl.float32)
     if gain is not None:
-        gains = tl.load(gain + d, live, 0.0)
+        gains = tl.load(gain + piece * width + d, live, 0.0)
     if stream is not None:
-        x = tl.load(stream + row * width + d, live, 0.0)
+        x = tl.load(stream + piece * stream_step + row * width + d, live, 0.0)
     for i in tl.static_range(PARTS):
         part = tl.load(parts + (row * PARTS + i) * part_stride + d, live, 0.0).to(tl.float32)
         if mix is not None:
@@ -39,12 +40,13 @@ def _add_norm_kernel(
     if normed is not None:
         tl.store(normed + row * width + d, x, live)
     else:
-        store_operand(out + row * 2 * out_width + offset + d, out_width, outliers, x, live)
+        to = out + piece * out_step + row * 2 * out_width + d
+        store_operand(to, out_width, outliers, x, live)
 
 
 def _launch(
     stream: Tensor | None, addend: Addend | None, gain: Tensor | None, eps: float,
-    summed: Tensor | None, out: Operand, offset: int = 0,
+    summed: Tensor | None, out: Operand, pieces: int = 1, steps: tuple[int, int] = (0, 0),
 ) -> None:  # fmt: skip
     parts, mix = addend or (None, None)
     source = stream if parts is None else parts
@@ -52,8 +54,8 @@ def _launch(
     width, block = source.shape[-1], triton.next_power_of_2(source.shape[-1])
     outputs = (out.planes, None, None) if out.outliers is None else (None, *out[:2])
     launch(
-        _add_norm_kernel, (len(source),), stream, parts, mix, gain, summed, *outputs, eps, width,
-        source.stride(-2), out.planes.shape[-1], offset,
+        _add_norm_kernel, (len(source), pieces), stream, parts, mix, gain, summed, *outputs, eps,
+        width, source.stride(-2), out.planes.shape[-1], *steps,
         PARTS=0 if parts is None else parts.shape[1], BLOCK=block,
         num_warps=min(16, max(1, block // 128)),
     )  # fmt: skip
@@ -92,12 +94,18 @@ def norm(parts: Tensor, gain: Tensor, eps: float) -> Tensor:
     return out
 
 
-def join(
-    pieces: Sequence[Tensor], gains: Sequence[Tensor] | None, eps: float, counters: Counters
-) -> Operand:
-    """Float32 pieces [rows, width] side by side, each normalised if it has a gain."""
-    rows, width = pieces[0].shape
+def join(pieces: Sequence[Tensor], gains: Tensor | None, eps: float, counters: Counters) -> Operand:
+    """Float32 pieces [rows, width] side by side, each normalised by its row of any `gains`."""
+    stacked = torch.stack(list(pieces)) if len(pieces) > 1 else pieces[0][None]
+    _, rows, width = stacked.shape
     out = Operand.empty(rows, width * len(pieces), counters)
-    for i, piece in enumerate(pieces):
-        _launch(piece, None, gains[i] if gains else None, eps, None, out, i * width)
+    _launch(stacked[0], None, gains, eps, None, out, len(pieces), (rows * width, width))
     return out
+
+
+def norms(x: Tensor, gains: Tensor, eps: float, counters: Counters) -> list[Operand]:
+    """The RMS norm of float32 [rows, width], with each row of `gains`."""
+    rows, width = x.shape
+    out = Operand.empty(len(gains) * rows, width, counters)
+    _launch(x, None, gains, eps, None, out, len(gains), (0, 2 * rows * width))
+    return [out.rows(slice(i * rows, (i + 1) * rows)) for i in range(len(gains))]

@@ -36,9 +36,11 @@ def norm(parts: Tensor, gain: Tensor, eps: float) -> Tensor:
     return rms_norm(sum_parts(parts), gain, eps)
 
 
-def join(
-    pieces: Sequence[Tensor], gains: Sequence[Tensor] | None, eps: float, counters: Counters
-) -> Operand:
-    if gains:
+def join(pieces: Sequence[Tensor], gains: Tensor | None, eps: float, counters: Counters) -> Operand:
+    if gains is not None:
         pieces = [rms_norm(piece, gain, eps) for piece, gain in zip(pieces, gains, strict=True)]
     return Operand(torch.cat(list(pieces), 1))
+
+
+def norms(x: Tensor, gains: Tensor, eps: float, counters: Counters) -> list[Operand]:
+    return [Operand(rms_norm(x, gain, eps)) for gain in gains]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
+import os
 import struct
 from collections.abc import Sequence
 from functools import cache
@@ -19,6 +20,7 @@ from shoal.errors import ShoalError
 
 FOLDER = Path(__file__).with_name("cuda")
 MOST_SHARED_BYTES = 94 * 1024  # that a launch may ask for, of an RTX card's 99 KB for a block
+_OVERLAP_ASKED = os.environ.get("SHOAL_OVERLAP") == "1"
 
 Constant = int | float | str
 Argument = Tensor | int | float | None
@@ -43,12 +45,18 @@ def kernel(name: str, threads: int, **constants: Constant) -> Kernel:
     return Kernel(name, threads, tuple(plain.items()))
 
 
+def overlaps(arch: int) -> bool:
+    """Whether each kernel starts while the one before it ends: an extra, from sm_90 on."""
+    return _OVERLAP_ASKED and arch >= 90
+
+
 def cubin(kernel: Kernel, arch: int) -> bytes:
     """From Triton's cache, or compiled and left there."""
     from cuda.bindings import nvrtc
 
     source = kernel.source.encode()
     options = [f"-arch=sm_{arch}".encode(), b"-std=c++17", b"-default-device"]
+    options += [b"-DOVERLAPS=%d" % overlaps(arch)]
     names, headers = zip(*_headers().items(), strict=True)
     key = hashlib.sha256(repr((source, headers, options, nvrtc.nvrtcVersion())).encode())
     folder, file = get_cache_manager(key.hexdigest()), f"{kernel.name}.cubin"
@@ -72,11 +80,12 @@ def cubin(kernel: Kernel, arch: int) -> bytes:
 
 
 def build_id() -> str:
-    """Changes with the kernels' sources and with the compiler."""
+    """Changes with the kernels' sources, their options and the compiler."""
     from cuda.bindings import nvrtc
 
     sources = [path.read_bytes() for path in sorted(FOLDER.glob("*.cu*"))]
-    return hashlib.sha256(repr((sources, nvrtc.nvrtcVersion())).encode()).hexdigest()[:12]
+    made_of = sources, _OVERLAP_ASKED, nvrtc.nvrtcVersion()
+    return hashlib.sha256(repr(made_of).encode()).hexdigest()[:12]
 
 
 def current_arch() -> int:
@@ -92,6 +101,10 @@ def run(kernel: Kernel, grid: Sequence[int], shared_bytes: int, args: Sequence[A
     parameters = (ctypes.c_void_p * 1)(ctypes.addressof(fields))
     stream, blocks = torch._C._cuda_getCurrentRawStream(device), (*grid, 1, 1)[:3]
     driver.cuCtxSetCurrent(context)  # a thread that has only used PyTorch's cache has none
+    if _OVERLAP_ASKED and overlaps(current_arch()):
+        config = _overlapping(blocks, kernel.threads, shared_bytes, stream)
+        _checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(parameters), 0))
+        return
     _checked(
         driver.cuLaunchKernel(
             function, *blocks, kernel.threads, 1, 1, shared_bytes, stream,
@@ -100,12 +113,34 @@ def run(kernel: Kernel, grid: Sequence[int], shared_bytes: int, args: Sequence[A
     )  # fmt: skip
 
 
+def spills(kernel: Kernel) -> bool:
+    """Whether it has more than a word or two that its registers cannot hold."""
+    from cuda.bindings import driver
+
+    _, function = _loaded(kernel, torch.cuda.current_device())
+    local = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
+    return bool(_checked(driver.cuFuncGetAttribute(local, function)) > 8)
+
+
 def packed(args: Sequence[Argument]) -> bytes:
     layout = "".join(
         "i" if isinstance(a, int) else "f" if isinstance(a, float) else "P" for a in args
     )
     values = [a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in args]
     return struct.pack(f"{layout}0P", *values)
+
+
+def _overlapping(blocks: Sequence[int], threads: int, shared_bytes: int, stream: int) -> Any:
+    from cuda.bindings import driver
+
+    config, early = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
+    early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared_bytes, driver.CUstream(stream)
+    config.attrs, config.numAttrs = [early], 1
+    return config
 
 
 @cache

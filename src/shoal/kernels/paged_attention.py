@@ -17,7 +17,8 @@ from shoal.kernels.launch import launch
 from shoal.kernels.matrix import cdiv
 from shoal.kernels.primitives import COMPILED, PAGE_TOKENS, dot_bf16
 
-_SPLITS = 64
+_SPLITS = 64  # of a run of pages, which a span's rows read together
+_PICK_SPLITS = 16  # of a row's own picks. Beside a run's they lie evenly apart, for the same sums
 # Added to an int32 under 2**22, these bits make it the float32 _BIAS more, with no conversion.
 _BIAS_BITS, _BIAS = tl.constexpr(0x4B400000), tl.constexpr(12582912.0)
 
@@ -71,7 +72,8 @@ def _cold_kernel(
     width: tl.tensor, frames: tl.tensor, pool_places: tl.tensor, tail: tl.tensor, dense: tl.tensor,
     count: tl.tensor, tiles: tl.tensor, SCALE: tl.constexpr, HEADS: tl.constexpr,
     GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, BITS: tl.constexpr,
-    ENTRY: tl.constexpr, RECORD: tl.constexpr, SPLITS: tl.constexpr, BLOCK_M: tl.constexpr,
+    ENTRY: tl.constexpr, RECORD: tl.constexpr, SPLITS: tl.constexpr, STEP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
 ) -> None:  # fmt: skip
     """One split for one KV head: of a row's `count` picks, or else of a tile of a span's queries.
 
@@ -84,7 +86,8 @@ def _cold_kernel(
         if tl.load(positions + row) // PAGE_TOKENS < dense:
             return
         live, index = m < GROUP, row * HEADS + kv_head * GROUP + m
-        listed, first, end = picks + (row * (HEADS // GROUP) + kv_head) * count, split, count
+        listed = picks + (row * (HEADS // GROUP) + kv_head) * count
+        first, end = split * STEP // SPLITS, tl.where(split * STEP % SPLITS == 0, count, 0)
     else:
         span = spans + 4 * (tl.program_id(0) // tiles)
         first_row, rows = tl.load(span), tl.load(span + 1)
@@ -113,10 +116,10 @@ def _cold_kernel(
         gain = tl.load(scales + index, live, 0.0)[:, None]
     peak, total = tl.full((BLOCK_M,), -1e30, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
     low, high = tl.zeros((BLOCK_M, HALF), tl.float32), tl.zeros((BLOCK_M, HALF), tl.float32)
-    for i in range(first, end, SPLITS):
+    for i in range(first, end, STEP):
         frame = next_frame
         record = record_at(home, pool, kv_head, frame, next_place, frames, pool_places, RECORD)
-        next_frame = tl.load(listed + tl.minimum(i + SPLITS, end - 1))
+        next_frame = tl.load(listed + tl.minimum(i + STEP, end - 1))
         next_place = tl.load(places + next_frame)
         if BITS == 16:
             k_low, k_high = _load_halves(as_bf16(record) + t * DIM, True, DIM, HALF)
@@ -172,7 +175,8 @@ def attend_paged(
     queries, near = attention.attend_in_splits(queries, hot, view, batch)
     (rows, heads, dim), bits = queries.heads.shape, cold.coding.bits
     (kv_heads, frames), group = cold.places.shape, heads // len(cold.places)
-    far = attention.empty_partial(queries, _SPLITS, cold.coding.width)
+    splits = _SPLITS if kinds.sweeping else _PICK_SPLITS
+    far = attention.empty_partial(queries, splits, cold.coding.width)
     reads_codes = kinds.selecting or (kinds.sweeping and bits < 16)
     coded = selection.code_queries(queries.heads, cold) if reads_codes else None
     lists: list[Tensor | None] = [None] if kinds.sweeping else []
@@ -183,12 +187,13 @@ def attend_paged(
         block_m = max(block_m, triton.next_power_of_2(group))
         tiles = cdiv(batch.span_rows * group, block_m)
         launch(
-            _cold_kernel, (tiles * len(batch.spans) if picks is None else rows, _SPLITS, kv_heads),
+            _cold_kernel, (tiles * len(batch.spans) if picks is None else rows, splits, kv_heads),
             queries.heads, *(coded if coded and bits < 16 else (None, None)), batch.spans,
             batch.positions, picks, cold.table, cold.keys, cold.home, cold.pool, cold.places,
             cold.interest, *far, cold.table.shape[1], frames, cold.pool.shape[1], reach.tail,
             reach.dense, reach.picks if reach.recent or picks is not None else 0, tiles,
             SCALE=math.log2(math.e) / dim**0.5, HEADS=heads, GROUP=group, **sizes_of(cold),
-            SPLITS=_SPLITS, BLOCK_M=block_m, num_warps=warps, num_stages=stages,
+            SPLITS=splits, STEP=splits if picks is None else _PICK_SPLITS, BLOCK_M=block_m,
+            num_warps=warps, num_stages=stages,
         )  # fmt: skip
     return attention.merge(queries, near, batch, far, reach.cold_from, coded=bits < 16)

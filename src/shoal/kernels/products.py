@@ -50,7 +50,7 @@ class Product(NamedTuple):
         return self.rows <= MAX_ROUND_ROWS and not self.routing
 
     def problem(self) -> Problem:
-        first, second, _, routing, (kind, out, *_), _ = self
+        first, second, x, routing, (kind, out, *_), _ = self
         if first.columns % 8:
             raise ShoalError(
                 f"This model has a matrix {first.columns} wide, and the GPU kernels need multiples "
@@ -60,7 +60,8 @@ class Product(NamedTuple):
         parts = out.shape[1] if out is not None and kind == "FLOATS" else 1
         encodings, rows = (first.encoding, (second or first).encoding), self.rows
         most_rows = next(most for most in tiling.ROW_CLASSES if most >= rows)
-        return Problem(encodings, bands, first.columns, most_rows, bool(routing), parts)
+        norms = x.squares is not None
+        return Problem(encodings, bands, first.columns, most_rows, bool(routing), parts, norms)
 
     def constants(self) -> dict[str, nvrtc.Constant]:
         first, second, x, routing, ending, router = self
@@ -72,6 +73,7 @@ class Product(NamedTuple):
             "SECOND_OUTPUTS": second.rows if second else 0, "OUT_STRIDE": written.stride(-2),
             "ENDING": ending.kind, "NORMS": x.squares is not None, "ROUTED": bool(routing),
             "LISTED": bool(routing and routing.work), "ITEMS_FIRST": self.items_first,
+            "PAIRED": x.paired is not None and not routing,
             "FANOUT": routing.ids.numel() // len(x.planes) if routing else 1,
             **(router_constants(router[0]) if router else {}),
         }  # fmt: skip
@@ -85,7 +87,7 @@ class Product(NamedTuple):
         return [
             first.bands, first.headroom, (second or first).bands, (second or first).headroom,
             *x, *lists, routing and routing.mix, products, stream, gain, out,
-            *(made or (None,) * 3), *self._ahead(), self.rows, first.experts, float(eps),
+            *(made or (None,) * 4), *self._ahead(), self.rows, first.experts, float(eps),
             *(router_fields(*router, routing) if router and routing else ()),
         ]  # fmt: skip
 

@@ -62,7 +62,7 @@ def pick(
     (kv_heads, frames), width = cold.places.shape, cold.table.shape[1]
     group, stride = heads // kv_heads, max(triton.next_power_of_2(width), 128)
     channels = cold.coding.width
-    blocks = cdiv(_MOST_SCANNED_QUERIES * 128, 16 * max(channels, 128))
+    blocks = 2 * cdiv(_MOST_SCANNED_QUERIES * 128, 32 * max(channels, 128))
     tiles = cdiv(batch.span_rows * group, 16 * blocks)
     scores = queries.new_empty(rows, heads, stride, dtype=torch.float32)
     scan = nvrtc.kernel(

@@ -29,6 +29,7 @@ class Problem(NamedTuple):
     most_rows: int  # the pass's class
     routed: bool
     parts: int
+    norms: bool
 
     @property
     def pieces(self) -> int:
@@ -47,7 +48,9 @@ class RoundTiling(NamedTuple):
         return cdiv(bands, self.bands)
 
     def shared_bytes(self, problem: Problem) -> int:
-        return self.bands * (problem.pieces if self.warps > 1 else 1) * self.groups * 8 * 20 * 4
+        sums = self.bands * (problem.pieces if self.warps > 1 else 1) * 20
+        squares = 4 * cdiv(problem.columns, 64) if problem.norms else 0
+        return 4 * 8 * self.groups * (sums + squares)
 
 
 class PrefillTiling(NamedTuple):
@@ -100,7 +103,8 @@ def _for_round(problem: Problem) -> list[tuple[int, int, int, bool]]:
     single = [(1, 4, 20, False), (1, 4, 24, False)]
     if problem.routed:
         return [*single, (1, 4, 20, True), (2, 4, 16, False), (1, 4, 28, False)]
-    return [*single, (2, 4, 16, False), (2, 8, 16, False)] if second else single
+    double = [(2, 4, 12, False), (2, 4, 16, False), (2, 8, 16, False)]
+    return [*single, *double] if second else [*single, (1, 4, 16, False), (1, 4, 12, False)]
 
 
 def _for_prefill(problem: Problem) -> list[PrefillTiling]:

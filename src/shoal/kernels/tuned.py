@@ -16,7 +16,7 @@ from shoal.kernels.matmul import (
     route_swiglu,
     swiglu,
 )
-from shoal.kernels.norm import add_norm, join, norm, total
+from shoal.kernels.norm import add_norm, join, norm, norms, total
 from shoal.kernels.paged_attention import attend_paged
 from shoal.kernels.residency import admit, fetch
 from shoal.kernels.rope import rope, turns
@@ -42,6 +42,7 @@ class Tuned(Twins):
     add_norm = staticmethod(add_norm)
     total = staticmethod(total)
     norm = staticmethod(norm)
+    norms = staticmethod(norms)
     join = staticmethod(join)
     route = staticmethod(route)
     turns = staticmethod(turns)

@@ -33,6 +33,7 @@ class Twins:
     add_norm = staticmethod(norm_twin.add_norm)
     total = staticmethod(norm_twin.total)
     norm = staticmethod(norm_twin.norm)
+    norms = staticmethod(norm_twin.norms)
     join = staticmethod(norm_twin.join)
     route = staticmethod(routing_twin.route)
     turns = staticmethod(rope_twin.turns)

@@ -21,9 +21,11 @@ from shoal.models.weights import Weights
 class DFlash:
     def __init__(self, target: Target, weights: Weights, spec: DraftSpec) -> None:
         self.target, self.ops, self.spec = target, target.ops, spec
-        self.tap_norms = None
+        self.tap_norms = self.context_norms = None
         if spec.context_norms:
-            self.tap_norms = [weights.vector(f"aux_norm.{i}") for i in range(len(spec.taps))]
+            layers = range(len(spec.body.layers))
+            self.tap_norms = weights.vectors(*(f"aux_norm.{i}" for i in range(len(spec.taps))))
+            self.context_norms = weights.vectors(*(f"blk.{i}.attn_norm" for i in layers))
         self.fuse = weights.linear("fc")
         self.feature_norm = weights.vector("hidden_norm")
         self.stack = Stack(self.ops, weights, spec.body, target.group)
@@ -33,9 +35,11 @@ class DFlash:
         ops, eps, turns = self.ops, self.spec.body.eps, self.stack.turns(batch)
         joined = ops.join(taps, self.tap_norms, eps, batch.counters)
         features = ops.norm(ops.matmul(self.fuse, joined), self.feature_norm, eps)
-        for layer, cache in zip(self.stack.layers, caches, strict=True):
-            gains = [layer.attention_norm] if self.spec.context_norms else None
-            z = ops.join([features], gains, eps, batch.counters)
+        if self.context_norms is None:
+            inputs = [ops.join([features], None, eps, batch.counters)] * len(caches)
+        else:
+            inputs = ops.norms(features, self.context_norms, eps, batch.counters)
+        for layer, z, cache in zip(self.stack.layers, inputs, caches, strict=True):
             layer.attention.remember(z, turns[layer.rope], batch, cache)
 
     def __call__(self, blocks: Batch, caches: Sequence[LayerCache]) -> Tensor:

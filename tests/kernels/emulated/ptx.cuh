@@ -45,7 +45,7 @@ static Dim threadIdx, blockIdx, blockDim, gridDim;
 struct Copy {
     void* to;
     uint4 value;
-    int group;
+    int group, bytes;
 };
 struct Thread {
     jmp_buf resume;
@@ -59,7 +59,7 @@ struct Range {
     const char *begin, *end;
 };
 struct Block {
-    int thread;  // that is running, or -1
+    int thread;     // that is running, or -1
     word barriers;  // passed by all blocks so far; a block's start counts as one
     Range stack, shared;
 };
@@ -154,14 +154,23 @@ inline uint2 load2(const word* at) { return __ldg((const uint2*)at); }
 inline uint4 stream4(const word* at) { return __ldg((const uint4*)at); }
 inline word unhoisted(word v) { return v; }
 inline void keep_order() {}
+inline void let_next_start() {}
+inline void await_previous() {}
 inline void prefetch(const void* at) { (void)*(const volatile char*)at; }
 
 // A copy spoils its target at once, and arrives as late as it may.
 inline void copy_async(void* to, const void* from, bool present) {
     self().copies[self().copied++ % 256] = {
-        to, present ? stream4((const word*)from) : uint4{}, self().groups
+        to, present ? stream4((const word*)from) : uint4{}, self().groups, 16
     };
     *(uint4*)to = {~0u, ~0u, ~0u, ~0u};
+}
+
+template <int BYTES>
+inline void copy_cached(void* to, const void* from) {
+    if (BYTES == 16) return copy_async(to, from, true);
+    self().copies[self().copied++ % 256] = {to, {load((const word*)from)}, self().groups, 4};
+    *(word*)to = ~0u;
 }
 
 inline void commit_copies() { self().groups++; }
@@ -171,7 +180,8 @@ inline void await_copies_except() {
     for (Thread& t = self(); t.arrived < t.copied; t.arrived++) {
         Copy& copy = t.copies[t.arrived % 256];
         if (copy.group >= t.groups - LATEST) break;
-        *(uint4*)copy.to = copy.value;
+        if (copy.bytes == 16) *(uint4*)copy.to = copy.value;
+        else *(word*)copy.to = copy.value.x;
     }
 }
 

@@ -91,6 +91,7 @@ DEVICE void merge_if_last(const Arguments& a, bool alive) {
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) attend(const Arguments a) {
+    let_next_start(), await_previous();
     Shared& shared = *(Shared*)shared_memory();
     Tile tile(a);
     int first = 0, end = 1, page;

@@ -22,6 +22,7 @@ struct Shared {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend_chunk(const Arguments a) {
+    let_next_start(), await_previous();
     Shared& shared = *(Shared*)shared_memory();
     int rows = a.span[1], start = a.span[2], slot = a.span[3], kv_head = blockIdx.x;
     int begin = (gridDim.y - 1 - blockIdx.y) * QUERIES;  // the longest tiles start first
@@ -89,7 +90,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend_chunk(con
             float4 four = *(const float4*)(turned[g] + d);
             if (query < count && d < DIM)
                 a.out.store(
-                    (index_of(query) + row_of(query) * HEADS) * DIM + d, HEADS * DIM,
+                    row_of(query), (index_of(query) - row_of(query) * HEADS) * DIM + d, HEADS * DIM,
                     {four.x, four.y, four.z, four.w}
                 );
         }

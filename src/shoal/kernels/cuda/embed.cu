@@ -8,6 +8,7 @@ struct Arguments {
 };
 
 extern "C" __global__ void embed(const Arguments a) {
+    let_next_start(), await_previous();
     int row = blockIdx.x, chunk = 4 * blockIdx.y + warp(), token = a.tokens[row];
     FIRST<1> loaded = {};
     if (lane_g() == token % 8 && 64 * chunk < COLUMNS)  // the table may be across the bus

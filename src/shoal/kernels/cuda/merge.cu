@@ -26,6 +26,7 @@ DEVICE void rotate(float (&x)[8]) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) merge(const Arguments a) {
+    let_next_start(), await_previous();
     word team = threadIdx.x / HEAD_LANES,
          wanted = COLD_SPLITS ? blockIdx.x : blockIdx.x * TEAMS + team;
     word index = min((int)wanted, a.heads - 1);

@@ -49,6 +49,6 @@ struct Merged {
         float weight = gate / fmaxf(total, 1e-30f), values[8];
         UNROLLED for (int j = 0; j < 8; j++) values[j] = alive ? sums[j] * weight : 0;
         if (own_channel() < DIM)
-            out.store((index + index / HEADS * HEADS) * DIM + own_channel(), HEADS * DIM, values);
+            out.store(index / HEADS, index % HEADS * DIM + own_channel(), HEADS * DIM, values);
     }
 };

@@ -17,7 +17,7 @@ DEVICE void multiply(Matrix matrix, word band, const half* x, word number, float
     }
     P piece;
     piece.load_weights(matrix.bands + (unsigned long long)band * P::Weights::BAND_WORDS, number);
-    piece.load_rows({x}, number);
+    piece.load_rows({x + 8 * lane_t()}, number, false);
     keep_order();
     piece.multiply(matrix.headroom, [&](int, word token, word n, float sum) {
         if (!token) kept[n] = sum;
@@ -49,6 +49,7 @@ DEVICE void add_products(const Arguments& a, Plane plane, float (&products)[FANO
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) mixture(const Arguments a) {
+    let_next_start(), await_previous();
     int n = 16 * blockIdx.x + lane_n(), wanted = (blockIdx.y * blockDim.x + threadIdx.x) / 16;
     int row = LONE ? 0 : min(wanted, a.rows - 1);
     bool finishes = wanted / 2 * 2 < a.rows;

@@ -30,6 +30,7 @@ DEVICE int block_sum(int own, int turn, int* before = nullptr) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) pick(const Arguments a) {
+    let_next_start(), await_previous();
     __shared__ float2 shares[GROUP][WARPS];  // each warp's highest score, and its mass below that
     word row = blockIdx.x, group = row * gridDim.y + blockIdx.y;
     int own = a.positions[row] / PAGE_TOKENS, slot = a.slots[row], first = EACH * threadIdx.x;

@@ -100,7 +100,7 @@ DEVICE void store(const Arguments& a, int count, int band, float (&acc)[GROUPS][
                     swiglu(gate.x, up.x), swiglu(gate.y, up.y), swiglu(gate.z, up.z),
                     swiglu(gate.w, up.w)
                 };
-                a.made.store(2 * at + n, OUT_STRIDE, made);
+                a.made.store_planes(2 * at + n, OUT_STRIDE, made);
                 continue;
             }
             float4 v = ((const float4*)turned[token])[quad];
@@ -125,6 +125,7 @@ DEVICE void product(
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) prefill_product(const Arguments a) {
+    let_next_start(), await_previous();
     Item item;
     if (!item.find(a, TOKENS)) return;
     item.count_rows(a);

@@ -5,6 +5,7 @@
 //   LISTED                   the rows come from a WorkList. Otherwise a routed row is alone
 //   FANOUT                   pairs of a row and an expert that share one row of `x`
 //   NORMS                    `x` has a norm that is not finished
+//   PAIRED                   `x` has a paired copy, and the product is not routed
 //   ENDING, OUT_STRIDE       what becomes of the sums, and how far apart their rows lie
 //   ITEMS_FIRST              blocks with the same weights run together, and so read them once
 #pragma once

@@ -1,10 +1,21 @@
-// The instructions that plain C++ cannot ask for. All are sm_80's. Tests emulate this one file.
+// The instructions that plain C++ cannot ask for. Tests emulate this one file.
+// All are sm_80's, but for the two under OVERLAPS.
 #pragma once
 
 using word = unsigned int;
 using half = unsigned short;  // the bits of a float16
 
 #define DEVICE __device__ __forceinline__
+
+// With OVERLAPS, a kernel may start once all blocks of the one before it have let it. It must then
+// touch nothing but weights until it has awaited that one's end.
+DEVICE void let_next_start() {
+    if constexpr (OVERLAPS) asm volatile("griddepcontrol.launch_dependents;");
+}
+
+DEVICE void await_previous() {
+    if constexpr (OVERLAPS) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 
 DEVICE void* shared_memory() {
     extern __shared__ uint4 memory[];
@@ -49,6 +60,15 @@ DEVICE void copy_async(void* to, const void* from, bool present) {
     asm volatile(
         "cp.async.cg.shared.global [%0],[%1],16,%2;" ::"r"((word)__cvta_generic_to_shared(to)),
         "l"(from), "r"(present ? 16 : 0)
+    );
+}
+
+// The same for 4 or 16 bytes that other blocks will want from L1.
+template <int BYTES>
+DEVICE void copy_cached(void* to, const void* from) {
+    asm volatile(
+        "cp.async.ca.shared.global [%0],[%1],%2;" ::"r"((word)__cvta_generic_to_shared(to)),
+        "l"(from), "n"(BYTES)
     );
 }
 

@@ -9,5 +9,6 @@ struct Arguments {
 };
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) rope(const Arguments a) {
+    let_next_start(), await_previous();
     a.rope.apply(blockIdx.y, blockIdx.x, a.kv, a.queries, a.gates, [] {});
 }

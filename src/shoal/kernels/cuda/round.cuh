@@ -20,13 +20,15 @@ struct Piece {
             weights[b].load(band + b * Weights::BAND_WORDS, piece * CHUNKS);
     }
 
-    DEVICE void load_rows(const half* const (&rows)[GROUPS], word piece) {
-        word column = 64 * CHUNKS * piece + 8 * lane_t();
+    // `rows` lead to a lane's first columns. Those of a paired operand lie twice as far apart.
+    DEVICE void load_rows(const half* const (&rows)[GROUPS], word piece, bool paired) {
+        word column = 64 * CHUNKS * piece, spread = 1 + paired;
         UNROLLED for (int i = 0; i < 2 * CHUNKS; i++) {
-            bool present = COLUMNS % (64 * CHUNKS) == 0 || column + 32 * i < COLUMNS;
-            UNROLLED for (int group = 0; group < GROUPS; group++)
-                x[i][group] =
-                    present ? __ldg((const uint4*)(rows[group] + column) + 4 * i) : uint4{};
+            bool present = COLUMNS % (64 * CHUNKS) == 0 || column + 32 * i + 8 * lane_t() < COLUMNS;
+            UNROLLED for (int group = 0; group < GROUPS; group++) {
+                const uint4* first = (const uint4*)(rows[group] + spread * column);
+                x[i][group] = present ? __ldg(first + 4 * spread * i) : uint4{};
+            }
         }
     }
 
@@ -73,7 +75,7 @@ struct StreamEnding {
         float squares = sum_of<16>(live ? fmaf(y, y, a.eps * scale * scale) : 0);
         if (!live) return;
         a.out[row * OUTPUTS + n] = x;
-        a.made.store(2 * row * OUTPUTS + n, OUTPUTS, {y * gain});
+        a.made.store(row, n, OUTPUTS, {y * gain});
         if (lane_n() == 0) a.made.squares[row * BANDS_EACH + n / 16] = squares;
     }
 };

@@ -8,21 +8,30 @@
 constexpr int THREADS = 32 * WARPS, TOKENS = 8 * GROUPS;
 constexpr int TURNS = (16 * TOKENS + THREADS - 1) / THREADS;  // tokens that a thread finishes
 
-// Completes the norm that a StreamEnding began.
+// Completes the norm that a StreamEnding began. Its squares wait in shared memory: in registers
+// they would spill, and a later load would hold up the block's end.
 struct Norm {
-    static constexpr int SQUARES = (COLUMNS + 15) / 16;
-    float squares[(SQUARES + 15) / 16];
+    static constexpr int SQUARES = (COLUMNS + 15) / 16, RUN = SQUARES % 64 ? 1 : 4;
+    static constexpr int FLOATS = NORMS ? TOKENS * ((SQUARES + 3) / 4 * 4) : 0;
 
-    DEVICE void load(const Arguments& a, word row) {
-        UNROLLED for (int i = 0; i < SQUARES; i += 16) {
-            bool present = SQUARES % 16 == 0 || i + lane_n() < SQUARES;
-            squares[i / 16] = present ? early(a.x.squares + (row * SQUARES + lane_n()) + i) : 0;
-        }
+    template <class Use>
+    static DEVICE void for_own_runs(word token, Use use) {
+        float* kept = (float*)shared_memory() + token * SQUARES + RUN * lane_n();
+        UNROLLED for (int i = 0; i < SQUARES; i += 16 * RUN)
+            if (SQUARES % 16 == 0 || i + lane_n() < SQUARES) use(kept + i, i);
     }
 
-    DEVICE float scale() const {
+    static DEVICE void load(const Arguments& a, word token, word row) {
+        const float* squares = a.x.squares + (row * SQUARES + RUN * lane_n());
+        for_own_runs(token, [&](float* kept, int i) { copy_cached<4 * RUN>(kept, squares + i); });
+    }
+
+    static DEVICE float scale(word token) {
         float total = 0;
-        UNROLLED for (float some : squares) total += some;
+        for_own_runs(token, [&](float* kept, int) {
+            float4 run = RUN == 4 ? *(float4*)kept : float4{};
+            total += RUN == 4 ? (run.x + run.y) + (run.z + run.w) : *kept;
+        });
         return rsqrtf(sum_of<16>(total) * (1.0f / COLUMNS));
     }
 };
@@ -30,19 +39,20 @@ struct Norm {
 // One token's outputs in the block's bands. What it needs is loaded while the weights arrive.
 struct Token {
     word row;
-    Norm norm;
     StreamEnding endings[BANDS];
     float sums[BANDS];
 
-    DEVICE void load(const Arguments& a, word own_row, int band) {
+    DEVICE void load(const Arguments& a, word number, word own_row, int band) {
         row = own_row;
-        if (NORMS) norm.load(a, row / FANOUT);
+        if (NORMS) Norm::load(a, number, row / FANOUT);
         UNROLLED for (int b = 0; b < (ENDING == STREAM ? BANDS : 0); b++)
             endings[b].load(a, row, 16 * (band + b) + lane_n());
     }
 
-    DEVICE void finish(const Arguments& a, bool live, int band, int offset, int outputs) const {
-        float scale = NORMS ? norm.scale() : 1;
+    DEVICE void finish(
+        const Arguments& a, word number, bool live, int band, int offset, int outputs
+    ) const {
+        float scale = NORMS ? Norm::scale(number) : 1;
         UNROLLED for (int b = 0; b < BANDS; b++) {
             float value = __fmul_rn(sums[b], scale);
             int n = 16 * (band + b) + lane_n();
@@ -51,7 +61,7 @@ struct Token {
             } else if (ENDING == SWIGLU) {
                 value = swiglu(value, __shfl_xor_sync(ALL_LANES, value, 8)), n -= 8 * (band + b);
                 if (live && lane_n() < 8 && n < OUT_STRIDE)
-                    a.made.store(2 * row * OUT_STRIDE + n, OUT_STRIDE, {value});
+                    a.made.store(row, n, OUT_STRIDE, {value});
             } else if (live && n < outputs) {
                 a.out[(row * PARTS + blockIdx.z) * OUT_STRIDE + offset + n] = value;
             }
@@ -67,51 +77,56 @@ DEVICE void product(
     constexpr int PIECES = (P::COUNT + PARTS - 1) / PARTS, KEPT = WARPS > 1 ? PIECES : 1;
     constexpr int MOST = (PIECES + WARPS - 1) / WARPS;  // for a warp
     constexpr bool EVEN = P::COUNT % (PARTS * WARPS) == 0;
-    auto kept = (float (*)[KEPT][TOKENS][20])shared_memory();  // padded against bank conflicts
+    // Padded against bank conflicts.
+    auto kept = (float (*)[KEPT][TOKENS][20])((float*)shared_memory() + Norm::FLOATS);
     word begin = PARTS > 1 ? blockIdx.z * PIECES : 0, end = min((int)begin + PIECES, P::COUNT);
     const word* weights = matrix.bands + (unsigned long long)own_band * P::Weights::BAND_WORDS;
 
     Token tokens[TURNS] = {};
-    word outliers;
+    __shared__ int outliers;
     auto token_of = [](int turn) -> int { return (threadIdx.x + turn * THREADS) / 16; };
     // By whole warps, since their lanes exchange values.
     auto finishes = [&](int turn) { return token_of(turn) / 2 * 2 < min(item.count, TOKENS); };
 
     auto add_plane = [&](Plane plane, word first) {
-        bool first_pass = plane == ORDINARY;
+        bool first_pass = plane == ORDINARY, paired = PAIRED && first_pass;
         auto exists = [&](int step) { return step < MOST && (EVEN || first + step * WARPS < end); };
         P piece;
         if (exists(0)) piece.load_weights(weights, first);
         keep_order();
+        if (first_pass && !ROUTED) await_previous();
         if (first_pass) item.count_rows(a);
         const half* rows[GROUPS];
         UNROLLED for (int group = 0; group < GROUPS; group++) {
             word row = item.row(a, 8 * group + lane_g()) / FANOUT;
-            rows[group] = a.x.planes + row * 2 * COLUMNS + plane * COLUMNS;
+            rows[group] = paired ? a.x.paired + Operand::in_pairs(row, 8 * lane_t(), COLUMNS)
+                                 : a.x.planes + ((2 * row + plane) * COLUMNS + 8 * lane_t());
         }
-        if (EAGER && exists(0)) piece.load_rows(rows, first);
-        if (first_pass) outliers = load((const word*)a.x.outliers);
+        if (EAGER && exists(0)) piece.load_rows(rows, first, paired);
+        if (first_pass && !threadIdx.x) copy_cached<4>(&outliers, a.x.outliers);
         UNROLLED for (int turn = 0; turn < TURNS; turn++) {
             word row = item.row(a, token_of(turn));
-            if (first_pass && finishes(turn)) tokens[turn].load(a, row, band);
+            if (first_pass && finishes(turn)) tokens[turn].load(a, token_of(turn), row, band);
         }
+        commit_copies();
         keep_order();
 
         ROLLED for (int step = 0; step < MOST; step++) {
             if (!exists(step)) break;
             word own = first + step * WARPS;
-            if (!EAGER) piece.load_rows(rows, own);
+            if (!EAGER) piece.load_rows(rows, own, paired);
             piece.multiply(matrix.headroom, [&](int b, word token, word n, float sum) {
                 float& to = kept[b][WARPS > 1 ? own - begin : 0][token][n];
                 to = WARPS > 1 || !step ? sum : to + sum;
             });
             if (exists(step + 1)) piece.load_weights(weights, own + WARPS);
-            if (EAGER && exists(step + 1)) piece.load_rows(rows, own + WARPS);
+            if (EAGER && exists(step + 1)) piece.load_rows(rows, own + WARPS, paired);
         }
         // Several rows' experts are so many that they would push each other out of L2.
         bool reads_ahead =
             ROUTED ? !LISTED && item.expert < a.experts : !item_block() && !blockIdx.z;
         if (first_pass && reads_ahead) a.ahead.read(item.expert);
+        await_copies_except<0>();
         __syncthreads();
 
         float unit = P::Weights::unit(matrix.headroom, lane_n() / 8);
@@ -132,7 +147,9 @@ DEVICE void product(
     }
     UNROLLED for (int turn = 0; turn < TURNS; turn++)
         if (finishes(turn))
-            tokens[turn].finish(a, token_of(turn) < item.count, band, offset, outputs);
+            tokens[turn].finish(
+                a, token_of(turn), token_of(turn) < item.count, band, offset, outputs
+            );
 }
 
 #ifdef CHOSEN
@@ -145,6 +162,8 @@ DEVICE int own_expert(const Arguments& a) {
 #endif
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) round_product(const Arguments a) {
+    let_next_start();
+    if (ROUTED) await_previous();
 #ifdef CHOSEN
     Item item = {own_expert(a), (int)blockIdx.y};
 #else

@@ -11,6 +11,7 @@ struct Arguments {
 };
 
 extern "C" __global__ void __launch_bounds__(256) route(const Arguments a) {
+    let_next_start(), await_previous();
     word row = blockIdx.x, pair = row * (CHOSEN + 1) + threadIdx.x;
     int position = load((const word*)a.router.positions + row);
     const int* chosen = a.router.choose<256>(row, row % 4, true);

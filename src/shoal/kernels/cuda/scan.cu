@@ -22,14 +22,16 @@ struct Arguments {
     int width, frames, tail, dense, tiles, stride;
 };
 
-struct Keys {  // lane 4g + t has a quarter of tokens 8g onwards, and the scales of 16t onwards
+// In each 32 tokens, lane 4g + t has a quarter of every second one from 8 (g / 2) + g % 2, so that
+// a load takes whole lines. It has the scales of the eight from 8t.
+struct Keys {
     word codes[8][WORDS];
     uint4 scales[2];
 
     DEVICE void load(const char* entry) {
         UNROLLED for (int n = 0; n < 8; n++) {
-            const word* own =
-                (const word*)entry + (32 * lane_g() + lane_t()) * WORDS + 4 * n * WORDS;
+            word token = lane_g() / 2 * 8 + lane_g() % 2 + (n / 4 * 32 + n % 4 * 2);
+            const word* own = (const word*)entry + (4 * token + lane_t()) * WORDS;
             UNROLLED for (int i = 0; i < WORDS; i += 4) {
                 uint2 two = WORDS == 2 ? load2(own) : uint2{};
                 uint4 four = WORDS == 2 ? uint4{two.x, two.y} : stream4(own + i);
@@ -37,11 +39,18 @@ struct Keys {  // lane 4g + t has a quarter of tokens 8g onwards, and the scales
             }
         }
         UNROLLED for (int i = 0; i < 2; i++)
-            scales[i] = *((const uint4*)(entry + LEVEL_BYTES) + 2 * lane_t() + i);
+            scales[i] = *((const uint4*)(entry + LEVEL_BYTES) + 4 * i + lane_t());
     }
 };
 
+// Lanes `step` apart have the same two values. One gets the higher x, and the other the higher y.
+DEVICE float fold(float x, float y, int step) {
+    bool second = lane() & step;
+    return fmaxf(second ? y : x, __shfl_xor_sync(ALL_LANES, second ? x : y, step));
+}
+
 extern "C" __global__ void __launch_bounds__(32 * WARPS) scan(const Arguments a) {
+    let_next_start(), await_previous();
     __shared__ uint4 levels[BLOCKS][WORDS][32];
     __shared__ __align__(8) float best[WARPS][16 * BLOCKS][ROW];
     uint4 span = *((const uint4*)a.spans + blockIdx.z);
@@ -61,14 +70,21 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) scan(const Arguments a)
         return a.keys +
                (long long)(blockIdx.y * a.frames + __shfl_sync(ALL_LANES, frame, page)) * ENTRY;
     };
-    for (int i = warp(); i < blocks * WORDS; i += WARPS) {
-        const word* top = a.levels + index_of(i / WORDS * 16 + lane_g()) * (WIDTH / 4);
-        const word* bottom = a.levels + index_of(i / WORDS * 16 + 8 + lane_g()) * (WIDTH / 4);
-        word low = lane_t() * WORDS + i % WORDS, high = low + WIDTH / 8;
-        levels[i / WORDS][i % WORDS][lane()] = {top[low], bottom[low], top[high], bottom[high]};
+    UNROLLED for (int turn = 0; turn < BLOCKS * WORDS; turn += WARPS) {
+        word i = turn + warp(), low = lane_t() * WORDS + i % WORDS;
+        if (i >= blocks * WORDS) break;
+        UNROLLED for (int j = 0; j < 4; j++) {  // top and bottom rows, then their high halves
+            word index = index_of(i / WORDS * 16 + j % 2 * 8 + lane_g());
+            copy_cached<4>(
+                (word*)&levels[i / WORDS][i % WORDS][lane()] + j,
+                a.levels + index * (WIDTH / 4) + low + j / 2 * WIDTH / 8
+            );
+        }
     }
+    commit_copies();
     Keys next;
     next.load(entry_of(0));
+    await_copies_except<0>();
     __syncthreads();
 
     ROLLED for (int run = 0; run < 8 * RUNS && first + run <= last; run += 8) {
@@ -80,44 +96,37 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) scan(const Arguments a)
                 low[i / WORDS][i % WORDS] = and_or(codes << 4, 0xF0F0F0F0, 0x08080808);
                 high[i / WORDS][i % WORDS] = and_or(codes, 0xF0F0F0F0, 0x08080808);
             }
-            UNROLLED for (int i = 0; i < 16; i++)
-                scales[i] = bfloat16_of(part(next.scales[i / 8], i / 2 % 4), i % 2),
-                offsets[i] = -BIAS * scales[i];
+            UNROLLED for (int i = 0; i < 16; i++) {
+                float scale = bfloat16_of(part(next.scales[i / 8], i / 2 % 4), i % 2);
+                scales[i] = __uint_as_float(unhoisted(__float_as_uint(scale)));
+                offsets[i] = __uint_as_float(unhoisted(__float_as_uint(-BIAS * scale)));
+            }
             keep_order();
             if (run + page + 1 < 8 * RUNS) next.load(entry_of(run + page + 1));
             keep_order();
-            auto score = [&](int block) {
+            float peaks[BLOCKS][2];  // of the top row and the bottom one
+            UNROLLED for (auto& both : peaks) both[0] = both[1] = NEVER;
+            UNROLLED for (int block = 0; block < BLOCKS; block++) {
+                if (block >= blocks) break;
                 word q[WORDS][4];
                 UNROLLED for (int i = 0; i < 4 * WORDS; i++)
                     q[i / 4][i % 4] = part(levels[block][i / 4][lane()], i % 4);
-                float peaks[2] = {NEVER, NEVER};
                 UNROLLED for (int n = 0; n < 8; n++) {
                     int sums[4] = {BIAS_BITS, BIAS_BITS, BIAS_BITS, BIAS_BITS};
                     UNROLLED for (int i = 0; i < WORDS; i++)
                         mma_int8(sums, q[i], low[n][i], high[n][i]);
                     UNROLLED for (int i = 0; i < 4; i++) {
                         float score = fmaf(
-                            __uint_as_float(sums[i]), scales[i % 2 * 8 + n], offsets[i % 2 * 8 + n]
+                            __uint_as_float(sums[i]), scales[2 * n + i % 2], offsets[2 * n + i % 2]
                         );
-                        peaks[i / 2] = fmaxf(peaks[i / 2], score);
+                        peaks[block][i / 2] = fmaxf(peaks[block][i / 2], score);
                     }
                 }
-                bool odd = lane() % 2;  // odd lanes finish the bottom row
-                float peak = fmaxf(
-                    odd ? peaks[1] : peaks[0],
-                    __shfl_xor_sync(ALL_LANES, odd ? peaks[0] : peaks[1], 1)
-                );
-                peak = fmaxf(peak, __shfl_xor_sync(ALL_LANES, peak, 2));
-                return peak;
-            };
-            float* to = best[warp()][lane() % 2 * 8 + lane_g()] + page;
-            auto keep = [&](int block, float peak) {
-                if (lane_t() < 2) to[block * 16 * ROW] = peak;
-            };
-            if (blocks % 2) keep(0, score(0));
-            ROLLED for (int block = blocks % 2; block < blocks; block += 2) {  // two, to overlap
-                float one = score(block), other = score(block + 1);
-                keep(block, one), keep(block + 1, other);
+            }
+            UNROLLED for (int block = 0; block < BLOCKS; block += 2) {
+                float one = fold(peaks[block][0], peaks[block][1], 1);
+                float other = fold(peaks[block + 1][0], peaks[block + 1][1], 1);
+                best[warp()][16 * block + 8 * lane_t() + lane_g()][page] = fold(one, other, 2);
             }
         }
         __syncwarp();
