@@ -83,7 +83,7 @@ def test_the_quickest_is_kept_for_that_card_and_not_timed_again(tuned_on):
 
 
 def test_a_gain_within_noise_does_not_displace_the_first(tuned_on):
-    assert tuned_on("RTX 3090", {0: 10, 1: 9.9}) == 0
+    assert tuned_on("RTX 3090", {0: 10, 1: 9.98}) == 0
 
 
 def test_a_remembered_shape_that_is_no_candidate_is_timed_again(tuned_on, tmp_path):

@@ -113,13 +113,13 @@ def run(kernel: Kernel, grid: Sequence[int], shared_bytes: int, args: Sequence[A
     )  # fmt: skip
 
 
-def spills(kernel: Kernel) -> bool:
-    """Whether it has more than a word or two that its registers cannot hold."""
+def spilled_bytes(kernel: Kernel) -> int:
+    """Of a thread, that its registers cannot hold."""
     from cuda.bindings import driver
 
     _, function = _loaded(kernel, torch.cuda.current_device())
     local = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
-    return bool(_checked(driver.cuFuncGetAttribute(local, function)) > 8)
+    return int(_checked(driver.cuFuncGetAttribute(local, function)))
 
 
 def packed(args: Sequence[Argument]) -> bytes:

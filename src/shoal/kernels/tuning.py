@@ -21,8 +21,8 @@ from shoal.progress import Progress
 from shoal.remembered import Remembered
 
 _LEAST_WEIGHTS = 2**23  # in one launch; a smaller one takes its few microseconds in any shape
-_WORTHWHILE = 0.98  # of the first candidate's time, so that noise does not displace it
-_SPILL_US = 2.5  # more in a real round, where a kernel finds its spilled registers gone from L2
+_WORTHWHILE = 0.995  # of the first candidate's time, so that noise does not displace it
+_US_A_SPILLED_BYTE = 0.04  # more in a real round, where spilled registers have left L2
 _LAUNCHES, _REPLAYS = 20, 5
 _RECORD = Remembered("launch-shapes.json", version=1, most=4096)
 
@@ -78,7 +78,7 @@ def time_us(trials: Sequence[Product], shape: Tiling) -> float:
         times.append(1e3 * began.elapsed_time(ended) / len(trials))
     with noting() as launches:
         multiply(trials[0], shape)
-    return float(min(times)) + _SPILL_US * nvrtc.spills(launches[0].kernel)
+    return float(min(times)) + _US_A_SPILLED_BYTE * nvrtc.spilled_bytes(launches[0].kernel)
 
 
 @cache
