@@ -32,16 +32,20 @@ class Sampler:
         if reals.temperature < _LEAST_TEMPERATURE:
             reals = reals._replace(temperature=0.0)
         top_k, seed = params.top_k or 0, ((params.seed or 0) + 2**63) % 2**64 - 2**63
-        counts, bias = np.zeros(vocab, np.int32), np.zeros(vocab, np.float32)
+        state.counts[slot].zero_()
+        state.bias[slot].zero_()
         if reals.repetition_penalty != 1:
+            counts = np.zeros(vocab, np.int32)
             counts[np.asarray(prompt)] = 1
-        for token, value in (params.logit_bias or {}).items():
-            bias[token] = value
+            state.counts[slot] = torch.from_numpy(counts)
+        if params.logit_bias:
+            bias = np.zeros(vocab, np.float32)
+            bias[list(params.logit_bias)] = list(params.logit_bias.values())
+            state.bias[slot] = torch.from_numpy(bias)
         state.reals[slot] = torch.tensor(reals)
         state.integers[slot] = torch.tensor(
             Integers(top_k if 0 < top_k < vocab else 0, seed, masked)
         )
-        state.counts[slot], state.bias[slot] = torch.from_numpy(counts), torch.from_numpy(bias)
 
     def open_masks(self, rows: int) -> NDArray[np.int32]:
         """Masks that allow every token."""

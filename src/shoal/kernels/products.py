@@ -20,6 +20,7 @@ from shoal.kernels.routing import router_constants, router_fields
 from shoal.kernels.tiling import Problem, Tiling
 
 _AHEAD_BYTES = 6 * 2**20  # asking for more holds up the kernel that asks
+_AHEAD_BYTES_OF_SEVERAL = 4 * 2**20  # rows, whose products wait less for their weights
 
 
 class Ending(NamedTuple):
@@ -98,6 +99,8 @@ class Product(NamedTuple):
             return [None, 0, 0, 0, 0]
         if isinstance(then, Tensor):
             return [then, 1, 0, 0, cdiv(then.nbytes, 128)]
+        if self.rows > 1:
+            budget = min(budget, _AHEAD_BYTES_OF_SEVERAL)
         if then.experts > 1 and self.routing:  # these are asked for while memory is still busy
             budget //= 2 * (self.routing.ids.shape[1] - 1)
         band_bytes = then.bands.stride(0) * then.bands.itemsize

@@ -24,9 +24,11 @@ struct Norm {
     static DEVICE void load(const Arguments& a, word token, word row) {
         const float* squares = a.x.squares + (row * SQUARES + RUN * lane_n());
         for_own_runs(token, [&](float* kept, int i) { copy_cached<4 * RUN>(kept, squares + i); });
+        commit_copies();
     }
 
     static DEVICE float scale(word token) {
+        await_copies_except<0>();
         float total = 0;
         for_own_runs(token, [&](float* kept, int) {
             float4 run = RUN == 4 ? *(float4*)kept : float4{};
@@ -40,7 +42,7 @@ struct Norm {
 struct Token {
     word row;
     StreamEnding endings[BANDS];
-    float sums[BANDS];
+    float sums[BANDS], scale;
 
     DEVICE void load(const Arguments& a, word number, word own_row, int band) {
         row = own_row;
@@ -49,10 +51,7 @@ struct Token {
             endings[b].load(a, row, 16 * (band + b) + lane_n());
     }
 
-    DEVICE void finish(
-        const Arguments& a, word number, bool live, int band, int offset, int outputs
-    ) const {
-        float scale = NORMS ? Norm::scale(number) : 1;
+    DEVICE void finish(const Arguments& a, bool live, int band, int offset, int outputs) const {
         UNROLLED for (int b = 0; b < BANDS; b++) {
             float value = __fmul_rn(sums[b], scale);
             int n = 16 * (band + b) + lane_n();
@@ -83,7 +82,7 @@ DEVICE void product(
     const word* weights = matrix.bands + (unsigned long long)own_band * P::Weights::BAND_WORDS;
 
     Token tokens[TURNS] = {};
-    __shared__ int outliers;
+    word outliers;  // with several groups, no register is free for it until the pieces are done
     auto token_of = [](int turn) -> int { return (threadIdx.x + turn * THREADS) / 16; };
     // By whole warps, since their lanes exchange values.
     auto finishes = [&](int turn) { return token_of(turn) / 2 * 2 < min(item.count, TOKENS); };
@@ -103,12 +102,11 @@ DEVICE void product(
                                  : a.x.planes + ((2 * row + plane) * COLUMNS + 8 * lane_t());
         }
         if (EAGER && exists(0)) piece.load_rows(rows, first, paired);
-        if (first_pass && !threadIdx.x) copy_cached<4>(&outliers, a.x.outliers);
+        if (first_pass && GROUPS == 1) outliers = load((const word*)a.x.outliers);
         UNROLLED for (int turn = 0; turn < TURNS; turn++) {
             word row = item.row(a, token_of(turn));
             if (first_pass && finishes(turn)) tokens[turn].load(a, token_of(turn), row, band);
         }
-        commit_copies();
         keep_order();
 
         ROLLED for (int step = 0; step < MOST; step++) {
@@ -122,11 +120,13 @@ DEVICE void product(
             if (exists(step + 1)) piece.load_weights(weights, own + WARPS);
             if (EAGER && exists(step + 1)) piece.load_rows(rows, own + WARPS, paired);
         }
+        if (first_pass && GROUPS > 1) outliers = load((const word*)a.x.outliers);
         // Several rows' experts are so many that they would push each other out of L2.
         bool reads_ahead =
             ROUTED ? !LISTED && item.expert < a.experts : !item_block() && !blockIdx.z;
         if (first_pass && reads_ahead) a.ahead.read(item.expert);
-        await_copies_except<0>();
+        UNROLLED for (int turn = 0; turn < TURNS; turn++)
+            tokens[turn].scale = NORMS && finishes(turn) ? Norm::scale(token_of(turn)) : 1;
         __syncthreads();
 
         float unit = P::Weights::unit(matrix.headroom, lane_n() / 8);
@@ -145,11 +145,11 @@ DEVICE void product(
         __syncthreads();
         add_plane(OUTLIERS, unhoisted(begin + warp()));
     }
-    UNROLLED for (int turn = 0; turn < TURNS; turn++)
+    UNROLLED for (int turn = 0; turn < TURNS; turn++) {
+        if (!LISTED) tokens[turn].row = item.first + token_of(turn);  // so no register has kept it
         if (finishes(turn))
-            tokens[turn].finish(
-                a, token_of(turn), token_of(turn) < item.count, band, offset, outputs
-            );
+            tokens[turn].finish(a, token_of(turn) < item.count, band, offset, outputs);
+    }
 }
 
 #ifdef CHOSEN
