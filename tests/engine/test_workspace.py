@@ -40,16 +40,23 @@ def as_a_pause_moves(tensor, device, non_blocking):
 
 
 @pytest.mark.parametrize(
-    "sizes", [(2048, 64, 8192, 512, 8), (3072, 72, 12288, 1024, 10)], ids=["XS", "S"]
+    ("sizes", "window"),
+    [
+        ((2048, 64, 8192, 512, 8), 512),
+        ((3072, 72, 12288, 1024, 10), 512),
+        ((4096, 32, 14336, 256, 2), 4096),
+    ],
+    ids=["XS", "S", "a drafter that taps whole chunks"],
 )
-def test_prefill_and_the_largest_round_fit_with_little_to_spare(sizes, monkeypatch):
+def test_prefill_and_the_largest_round_fit_with_little_to_spare(sizes, window, monkeypatch):
     monkeypatch.setattr(slabs, "_attend", as_cudnn_allocates)
     monkeypatch.setattr(layers, "Tensor", SimpleNamespace(to=as_a_pause_moves))
     spec, draft = laguna(*sizes)
     first, sliding, _ = spec.layers
     full = replace(sliding, heads=48, window=None, rope=HALF)
     spec = replace(spec, layers=(first, *[sliding] * 3, *[full, *[sliding] * 3] * 3))
-    draft = replace(draft, taps=(1, 4, 7, 10, 13, 15))
+    body = replace(draft.body, layers=(replace(draft.body.layers[0], window=window),) * 6)
+    draft = replace(draft, body=body, taps=(1, 4, 7, 10, 13, 15))
     target = Target(Tuned(), weights_of(spec, lambda _: Encoding.Q4_K), spec)
     drafter = DFlash(target, weights_of(draft, lambda _: Encoding.Q4_0), draft)
     capacity = Capacity(4, 262_144, 4096, 4096, 0, Policy(4, AUTO))

@@ -36,8 +36,9 @@ def test_a_dead_rows_unwritten_experts_add_nothing():
         assert torch.equal(summed, stream)
 
 
-def test_pieces_are_normalised_one_by_one_and_joined():
-    pieces, gains, parts = list(randn(3, 2, 96)), randn(3, 96), randn(2, 4, 96)
+@pytest.mark.parametrize("rows", [2, 129])
+def test_pieces_are_normalised_one_by_one_and_joined(rows):
+    pieces, gains, parts = list(randn(3, rows, 96)), randn(3, 96), randn(2, 4, 96)
     normed = torch.cat([rms_norm(p, [96], g, 1e-6) for p, g in zip(pieces, gains, strict=True)], 1)
     for ops in (twins, tuned):
         assert_near(ops.join(pieces, gains, 1e-6, counters()).values(), normed, 1e-3)

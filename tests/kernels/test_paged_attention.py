@@ -5,7 +5,7 @@ from shoal.engine.rounds import Span, kinds_of
 from shoal.engine.settings import Attend
 from shoal.kernels import attention, paged_attention, selection
 from shoal.kernels.batch import PagedKV, Queries
-from shoal.kernels.cold import Kinds, Moves
+from shoal.kernels.cold import Kinds, Moves, Partial
 from shoal.kv.capacity import Policy
 from tests.kernels.paged import KV_HEADS, PAGE, filled, random_entries
 from tests.kernels.support import DEVICE, GPU, assert_near, batch_of, randn, tuned, twins
@@ -65,6 +65,23 @@ def test_a_round_with_no_cold_pages_may_skip_them():
     batch = batch_of((0, layer.reach.cold_from - 1, 1))
     skipping = tuned.attend_paged(*arguments, Kinds(False, False), batch).values()
     assert torch.equal(skipping, tuned.attend_paged(*arguments, Kinds(), batch).values())
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_a_rows_picks_merge_to_the_same_bits_alone_and_among_a_sweeps_splits(dim, monkeypatch):
+    monkeypatch.undo()
+    few, many = paged_attention._PICK_SPLITS, paged_attention._SPLITS
+    queries, batch = random_queries(1, dim), batch_of((0, 999, 1))
+    rows, heads, _ = queries.heads.shape
+
+    def parts(splits):
+        return Partial(randn(rows, heads, splits, dim).bfloat16(), randn(rows, heads, splits))
+
+    hot, picked, spread = parts(3), parts(few), parts(many)
+    spread.values.fill_(torch.nan), spread.masses.fill_(-torch.inf)
+    spread.values[:, :, :: many // few], spread.masses[:, :, :: many // few] = picked
+    alone, among = (attention.merge(queries, hot, batch, c, coded=True) for c in (picked, spread))
+    assert torch.equal(alone.planes, among.planes)
 
 
 def test_at_16_bits_reading_everything_is_plain_attention():

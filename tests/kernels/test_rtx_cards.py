@@ -47,8 +47,11 @@ def test_kernels_overlap_only_if_asked_to_and_able(asked, arch, overlaps, monkey
 
 def test_every_kernel_awaits_the_one_before_it():
     sources = {path.name: path.read_text() for path in nvrtc.FOLDER.glob("*.cu")}
-    first = r"__global__ [^{]*\{\s*let_next_start\(\)[,;]\s*(if \(ROUTED\) )?await_previous\(\);"
-    assert [name for name, source in sources.items() if not re.search(first, source)] == []
+    first = r"__global__ [^{]*\{\s*let_next_start\(\), await_previous\(\);"
+    others = [name for name, source in sources.items() if not re.search(first, source)]
+    assert others == ["round_product.cu"]
+    waits = re.findall(r"if \((.*)\) await_previous", sources["round_product.cu"])
+    assert waits == ["first_pass && !ROUTED", "ROUTED"]
 
 
 def test_no_garbage_is_collected_while_threads_compile():

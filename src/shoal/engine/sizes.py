@@ -92,6 +92,9 @@ def workspace_bytes(
         windows = [layer.window or chunk for layer in drafter.body.layers]
         tapped = min(chunk, max(windows) + 2 * PAGE_TOKENS)
         prefill += tapped * 4 * len(drafter.taps) * spec.width
+        # To encode them: the taps twice, the features twice, and an input for each layer.
+        vectors = 2 * chunk + tapped * (2 * len(drafter.taps) + 2 + len(windows))
+        prefill = max(prefill, vectors * 4 * spec.width)
     scanned = 4 * heads * 2 * capacity.context // PAGE_TOKENS
     logits = 3 * 4 * spec.vocab  # and the sampler's two scores for each token
     splits = 128 * heads * max(spec.head_dim, 64)

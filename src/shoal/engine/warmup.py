@@ -35,7 +35,8 @@ def launches(runner: Runner) -> list[Launch]:
             for kinds in (cold, cold._replace(sweeping=False), Kinds(False, False)):
                 runner.round_without_graph(shape._replace(kinds=kinds), words.to(runner.device))
         runner.cache.full.cold.follow()
-        runner.prefill(Span(0, 1, [0]), encodes=True)
+        for rows in (1, 2):
+            runner.prefill(Span(0, 1, [0] * rows), encodes=True)
         tokens = [0] * min(_TURN_TOKENS, chunk)
         runner.prefill(Span(0, 3 * chunk * (capacity.context > chunk), tokens), encodes=True)
         runner.prefill(Span(0, 0, [0] * chunk), encodes=True)

@@ -84,7 +84,7 @@ class Operand(NamedTuple):
     planes: Tensor
     outliers: Tensor | None = None
     squares: Tensor | None = None  # float32 [rows, width / 16]
-    paired: Tensor | None = None  # float16 [rows / 2, width / 32, 2, 32]
+    paired: Tensor | None = None  # float16 [rows / 2 rounded up, width / 32, 2, 32]
 
     @staticmethod
     def empty(rows: int, width: int, counters: Counters, paired: bool = False) -> Operand:
@@ -104,6 +104,9 @@ class Operand(NamedTuple):
         return values * (self.squares.sum(1, keepdim=True) / values.shape[1]).rsqrt()
 
     def rows(self, which: slice) -> Operand:
+        """Without the paired copy, unless they are all."""
+        if len(self.planes[which]) == len(self.planes):
+            return self
         squares = None if self.squares is None else self.squares[which]
         return Operand(self.planes[which], self.outliers, squares)
 

@@ -19,7 +19,7 @@ def _add_norm_kernel(
     part_stride: tl.tensor, out_width: tl.tensor, stream_step: tl.tensor, out_step: tl.tensor,
     PARTS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The grid's second axis is over gains, and moves the stream and the operand by their steps."""
+    """The grid's second axis is over pieces, each a step further in the stream and the operand."""
     row, piece, d = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
     live = d < width
     x = tl.zeros((BLOCK,), tl.float32)
@@ -55,7 +55,7 @@ def _launch(
     outputs = (out.planes, None, None) if out.outliers is None else (None, *out[:2])
     launch(
         _add_norm_kernel, (len(source), pieces), stream, parts, mix, gain, summed, *outputs, eps,
-        width, source.stride(-2), out.planes.shape[-1], *steps,
+        width, source.stride(-2), out.planes.stride(-2), *steps,
         PARTS=0 if parts is None else parts.shape[1], BLOCK=block,
         num_warps=min(16, max(1, block // 128)),
     )  # fmt: skip
@@ -96,10 +96,15 @@ def norm(parts: Tensor, gain: Tensor, eps: float) -> Tensor:
 
 def join(pieces: Sequence[Tensor], gains: Tensor | None, eps: float, counters: Counters) -> Operand:
     """Float32 pieces [rows, width] side by side, each normalised by its row of any `gains`."""
-    stacked = torch.stack(list(pieces)) if len(pieces) > 1 else pieces[0][None]
-    _, rows, width = stacked.shape
+    rows, width = pieces[0].shape
     out = Operand.empty(rows, width * len(pieces), counters)
-    _launch(stacked[0], None, gains, eps, None, out, len(pieces), (rows * width, width))
+    if len(pieces) > 1 and rows <= MAX_ROUND_ROWS:
+        stacked = torch.stack(list(pieces))  # saves launches, but a chunk has no room for it
+        _launch(stacked[0], None, gains, eps, None, out, len(pieces), (rows * width, width))
+        return out
+    for i, piece in enumerate(pieces):
+        own = out._replace(planes=out.planes[..., i * width :])
+        _launch(piece, None, None if gains is None else gains[i], eps, None, own)
     return out
 
 

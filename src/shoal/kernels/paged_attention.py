@@ -18,7 +18,9 @@ from shoal.kernels.matrix import cdiv
 from shoal.kernels.primitives import COMPILED, PAGE_TOKENS, dot_bf16
 
 _SPLITS = 64  # of a run of pages, which a span's rows read together
-_PICK_SPLITS = 16  # of a row's own picks. Beside a run's they lie evenly apart, for the same sums
+# Of a row's own picks. If another row sweeps, they are spread evenly among _SPLITS with the rest
+# empty, so that the merge groups the same ones and gives the same bits.
+_PICK_SPLITS = 16
 # Added to an int32 under 2**22, these bits make it the float32 _BIAS more, with no conversion.
 _BIAS_BITS, _BIAS = tl.constexpr(0x4B400000), tl.constexpr(12582912.0)
 

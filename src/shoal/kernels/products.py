@@ -20,7 +20,7 @@ from shoal.kernels.routing import router_constants, router_fields
 from shoal.kernels.tiling import Problem, Tiling
 
 _AHEAD_BYTES = 6 * 2**20  # asking for more holds up the kernel that asks
-_AHEAD_BYTES_OF_SEVERAL = 4 * 2**20  # rows, whose products wait less for their weights
+_AHEAD_BYTES_OF_SEVERAL = 4 * 2**20  # a product of several rows waits less for its weights
 
 
 class Ending(NamedTuple):

@@ -24,6 +24,7 @@ struct Dim {
     word x, y, z;
 };
 
+#define OVERLAPS 0
 #define DEVICE inline
 #define UNWATCHED __attribute__((no_sanitize("thread")))
 #define __global__

@@ -63,7 +63,7 @@ DEVICE void copy_async(void* to, const void* from, bool present) {
     );
 }
 
-// The same for 4 or 16 bytes that other blocks will want from L1.
+// Starts copying 4 or 16 bytes to shared memory through L1, where other blocks will find them.
 template <int BYTES>
 DEVICE void copy_cached(void* to, const void* from) {
     asm volatile(

@@ -27,7 +27,7 @@ struct Piece {
             bool present = COLUMNS % (64 * CHUNKS) == 0 || column + 32 * i + 8 * lane_t() < COLUMNS;
             UNROLLED for (int group = 0; group < GROUPS; group++) {
                 const uint4* first = (const uint4*)(rows[group] + spread * column);
-                x[i][group] = present ? __ldg(first + 4 * spread * i) : uint4{};
+                x[i][group] = present ? settled(first + 4 * spread * i) : uint4{};
             }
         }
     }

@@ -163,7 +163,7 @@ DEVICE int own_expert(const Arguments& a) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) round_product(const Arguments a) {
     let_next_start();
-    if (ROUTED) await_previous();
+    if (ROUTED) await_previous();  // a dense product asks for its weights first
 #ifdef CHOSEN
     Item item = {own_expert(a), (int)blockIdx.y};
 #else

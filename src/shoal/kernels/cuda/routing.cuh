@@ -24,7 +24,7 @@ struct Router {
             int e = first + threadIdx.x, read = min(e, EXPERTS - 1);
             float logit = 0;
             UNROLLED for (int i = 0; i < LOGIT_PARTS; i++)
-                logit += __ldg(logits + (row * LOGIT_PARTS + i) * stride + read);
+                logit += settled(logits + (row * LOGIT_PARTS + i) * stride + read);
             float score = __fdividef(1, 1 + __expf(-logit));
             int key = __float_as_uint(
                 __fadd_rn(score, __ldg(bias + read))

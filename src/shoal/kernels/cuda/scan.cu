@@ -43,7 +43,7 @@ struct Keys {
     }
 };
 
-// Lanes `step` apart have the same two values. One gets the higher x, and the other the higher y.
+// Of two lanes `step` apart, the first gets the higher of their x, and the second that of their y.
 DEVICE float fold(float x, float y, int step) {
     bool second = lane() & step;
     return fmaxf(second ? y : x, __shfl_xor_sync(ALL_LANES, second ? x : y, step));

@@ -14,6 +14,12 @@ DEVICE word lane() { return threadIdx.x % 32; }
 DEVICE word lane_g() { return lane() / 4; }
 DEVICE word lane_t() { return lane() % 4; }
 
+// For what the previous kernel wrote. If the two overlap, that was not constant all along.
+template <class T>
+DEVICE T settled(const T* at) {
+    return OVERLAPS ? *at : __ldg(at);
+}
+
 DEVICE word part(uint2 v, int i) { return i ? v.y : v.x; }
 DEVICE word part(uint4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
 
