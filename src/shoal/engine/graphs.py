@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shoal.engine.workspace import Workspace
+from shoal.garbage import uncollected
 from shoal.kv.pinned import shared_words
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ class Graphs(Direct[Shape]):
 
     def _capture(self, shape: Shape, size: int) -> _Captured:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._workspace.stream):
+        with uncollected(), torch.cuda.stream(self._workspace.stream):
             graph.capture_begin(self._workspace.handle, capture_error_mode="relaxed")
             try:
                 # Kernels make these copies, since a graph waits 5 microseconds for each transfer.

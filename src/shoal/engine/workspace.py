@@ -8,12 +8,17 @@ from typing import Any
 
 import torch
 
+from shoal.garbage import uncollected
+
 
 class Workspace:
     """Graphs keep addresses in it, so nothing made in it may be needed after another pass starts.
 
     PyTorch carves the tensors of one pool and stream out of the block, which stays whole between
     passes. Left to itself it would keep a block for each size it had met.
+
+    PyTorch aborts the process if a pool is destroyed while any is in use, or during a capture. So
+    no garbage is collected then: it may hold the workspace of a model that was never closed.
     """
 
     def __init__(self, nbytes: int, device: torch.device) -> None:
@@ -28,7 +33,7 @@ class Workspace:
         outer = torch.cuda.current_stream()
         self.stream.wait_stream(outer)
         try:
-            with torch.cuda.use_mem_pool(self._pool), torch.cuda.stream(self.stream):
+            with uncollected(), torch.cuda.use_mem_pool(self._pool), torch.cuda.stream(self.stream):
                 yield
         finally:
             outer.wait_stream(self.stream)

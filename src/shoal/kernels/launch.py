@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 import triton
 from torch import Tensor
 
+from shoal.garbage import uncollected
 from shoal.kernels import nvrtc
 from shoal.progress import Progress
 
@@ -61,19 +61,7 @@ def only_noting() -> bool:
     return _noted.get() is not None
 
 
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Triton's threads parse Python. In some Pythons (3.11.7), a collection meanwhile fails one."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-@_without_collections()
+@uncollected()  # Triton's threads parse Python, which a collection can break in 3.11.7
 def compile_ahead(launches: Sequence[Launch], progress: Progress) -> list[Any]:
     """Compile on every core, or find in Triton's cache, each kernel that the launches need.
 

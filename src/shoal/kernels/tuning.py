@@ -11,6 +11,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from shoal.garbage import uncollected
 from shoal.kernels import nvrtc, tiling
 from shoal.kernels.batch import MAX_ROUND_ROWS, Batch, Scores
 from shoal.kernels.launch import compile_ahead, noting
@@ -61,7 +62,7 @@ def time_us(trials: Sequence[Product], shape: Tiling) -> float:
     """Of one launch, in a graph."""
     graph, times = torch.cuda.CUDAGraph(), []
     multiply(trials[0], shape)
-    with torch.cuda.stream(_side_stream(torch.cuda.current_device())):
+    with uncollected(), torch.cuda.stream(_side_stream(torch.cuda.current_device())):
         graph.capture_begin(capture_error_mode="relaxed")
         try:
             for trial in trials:
