@@ -61,6 +61,13 @@ def test_the_longest_pause_is_a_chunk_and_a_round_and_the_long_text_is_read_once
     assert runner.prefilled.count((1024, 1152)) == 1 + 2  # the checked prompt is cold both times
 
 
+def test_a_levels_prompts_are_not_crowded_out_of_a_small_cache_by_the_last_levels():
+    engine = stand_in_engine(frames=64, host_blocks=60, context=4096)
+    engine.runner.device = SimpleNamespace(type="")
+    report = load.measure(engine, [1, 4], 3600, 60, 7, lambda *_: None)
+    assert report["long"][-1]["plain"]["rounds"] > 60 - 3 * 4  # they start a few steps apart
+
+
 @pytest.fixture(scope="module")
 def flags(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pair")

@@ -1,7 +1,7 @@
 """What requests cost one another: speed by concurrency, pauses, and whether replies change.
 
-Long prefills are slow, so each text is read once. The requests of a level have a text each and
-share no page, but they are the starts of texts that a lower level left in the prefix cache.
+The requests of a level have a text each, and share no page. The first level's starts as the one
+whose prefill was timed, which saves reading it twice.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+from shoal.bench.timing import forget_prefixes
 from shoal.bench.traffic import Call, Client
 from shoal.engine.engine import Engine
 from shoal.errors import ShoalError
@@ -79,6 +80,7 @@ class _Load:
             for i, (p, call) in enumerate(zip(prompts, plain, strict=True))
         ]
         client.run()
+        forget_prefixes(client.engine)  # being longer, they would outrank the next level's
         speeds = {"plain": _speed(plain), "drafted": _speed(drafted)}
         return {"requests": requests, "prompt_tokens": tokens, **speeds}
 
