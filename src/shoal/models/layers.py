@@ -161,10 +161,8 @@ class Flow:
     def to(self, device: torch.device) -> Flow:
         """Does not wait for a GPU, so a copy on the host is good only for copying back."""
         move = partial(Tensor.to, device=device, non_blocking=True)
-        x, tapped = (
-            move(self.x),
-            {i: move(x) for i, x in self.tapped.items()},
-        )
+        x = move(self.x)  # in the order of `enter`, which keeps the workspace whole
+        tapped = {i: move(tap) for i, tap in self.tapped.items()}
         planes, *rest = self.normed
         normed = Operand(move(planes), *(None if t is None else move(t) for t in rest))
         return Flow(self.layer, x, normed, tapped)
