@@ -44,3 +44,15 @@ def test_an_engine_whose_drafts_change_the_reply_fails_the_run(bench, monkeypatc
     monkeypatch.setattr(Twins, "sample", staticmethod(swayed_by_the_batch))
     code, report = bench()
     assert code == 1 and list(report["same_with_drafts"].values()) == [False, False]
+
+
+def test_drafting_is_timed_on_equal_rounds_with_no_prefill_between_them(bench, monkeypatch):
+    runs, timed_run = [], timing.timed_run
+    monkeypatch.setattr(timing, "DRAFT_CONTEXTS", (200,))
+    monkeypatch.setattr(timing, "timed_run", lambda *a: runs.append(timed_run(*a)) or runs[-1])
+    _, report = bench()
+    assert report["figures"][-1]["name"] == "Draft at 200 tokens"
+    long = [run for run in runs if len(run.request.prompt) == 200]
+    assert [run.request.stats.cached_tokens for run in long] == [0, 192, 192, 192]
+    whole, verify = ([rows for rows, _ in run.rounds] for run in long[2:])
+    assert whole == verify and whole

@@ -140,17 +140,22 @@ class Timer:
     def _draft_ms(self, context: int) -> float:
         """What keeping the drafter's context and drafting 15 tokens add to the very same rounds."""
         prompt, params = self._prompt(context, 0), replace(SAMPLED, max_tokens=_REPLY_TOKENS)
-        replay = self._replayer(prompt, params, 16)
-        whole, verify = (self._run(prompt, params, replay(d)).rounds for d in (True, False))
-        return statistics.median(a - b for (_, a), (_, b) in zip(whole, verify, strict=True))
+        # The timed replies start from the cache, so that no long prefill comes between a pair.
+        self._run(prompt, replace(params, max_tokens=1), Replay([], 0, 2), reuse=True)
+        replay, added = self._replayer(prompt, params, 16, reuse=True), []
+        for _ in range(self._repeats):
+            whole, verify = (self._run(prompt, params, replay(d), True) for d in (True, False))
+            added += [a - b for (_, a), (_, b) in zip(whole.rounds, verify.rounds, strict=False)]
+        forget_prefixes(self._engine)
+        return statistics.median(added)
 
     def _replayer(
-        self, prompt: list[int], params: SamplingParams, rows: int
+        self, prompt: list[int], params: SamplingParams, rows: int, reuse: bool = False
     ) -> Callable[[bool], Proposer]:
-        recorded = prompt + (self._run(prompt, params, NoDrafts()).tokens if rows > 1 else [])
+        reply = self._run(prompt, params, NoDrafts(), reuse).tokens if rows > 1 else []
 
         def replay(uses_drafter: bool) -> Proposer:
-            proposer = Replay(recorded, rows - 1, self._engine.vocab)
+            proposer = Replay(prompt + reply, rows - 1, self._engine.vocab)
             proposer.uses_drafter = uses_drafter
             return proposer
 
@@ -159,5 +164,7 @@ class Timer:
     def _prompt(self, tokens: int, seed: int) -> list[int]:
         return random_prompt(self._engine, tokens, seed)
 
-    def _run(self, prompt: list[int], params: SamplingParams, proposer: Proposer) -> Run:
-        return timed_run(self._engine, Request(prompt, params, proposer=proposer, reuse=False))
+    def _run(
+        self, prompt: list[int], params: SamplingParams, proposer: Proposer, reuse: bool = False
+    ) -> Run:
+        return timed_run(self._engine, Request(prompt, params, proposer=proposer, reuse=reuse))
