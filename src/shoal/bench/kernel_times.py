@@ -24,7 +24,8 @@ def profiled(work: Callable[[], object]) -> list[Event]:
     from torch.profiler import ProfilerActivity, profile
 
     torch.cuda.synchronize()
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+    # There is one cycle, but without `acc_events` PyTorch 2.11 warns of losing earlier ones.
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         work()
         torch.cuda.synchronize()
     return in_order(
