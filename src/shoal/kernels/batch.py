@@ -25,14 +25,19 @@ class Counters:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._free = torch.empty(0, dtype=torch.int32, device=device)
+        self._block, self._taken, self._size = (
+            torch.empty(0, dtype=torch.int32, device=device),
+            0,
+            0,
+        )
 
     def take(self, count: int) -> Tensor:
         size = 4 * cdiv(count, 4)  # Triton compiles anew for a pointer not aligned to 16 bytes
-        if len(self._free) < size:
-            self._free = self._free.new_zeros(max(size, self._BLOCK))
-        taken, self._free = self._free[:count], self._free[size:]
-        return taken
+        if self._taken + size > self._size:
+            self._taken, self._size = 0, max(size, self._BLOCK)
+            self._block = self._block.new_zeros(self._size)
+        self._taken += size
+        return self._block[self._taken - size : self._taken - size + count]
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,7 @@ class Batch:
 
     @property
     def rows(self) -> int:
-        return len(self.tokens)
+        return self.tokens.shape[0]
 
 
 class Operand(NamedTuple):

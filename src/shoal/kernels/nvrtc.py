@@ -36,13 +36,15 @@ class Kernel(NamedTuple):
 
     @property
     def source(self) -> str:
-        macros = "".join(f"#define {name} {value}\n" for name, value in self.constants)
+        macros = "".join(
+            f"#define {name} {int(value) if isinstance(value, bool) else value}\n"
+            for name, value in self.constants
+        )
         return macros + (FOLDER / f"{self.name}.cu").read_text()
 
 
 def kernel(name: str, threads: int, **constants: Constant) -> Kernel:
-    plain = {key: int(v) if isinstance(v, bool) else v for key, v in constants.items()}
-    return Kernel(name, threads, tuple(plain.items()))
+    return Kernel(name, threads, tuple(constants.items()))
 
 
 def overlaps(arch: int) -> bool:
@@ -96,9 +98,8 @@ def run(kernel: Kernel, grid: Sequence[int], shared_bytes: int, args: Sequence[A
     """Launch on PyTorch's current stream."""
     from cuda.bindings import driver
 
-    device, fields = torch.cuda.current_device(), ctypes.create_string_buffer(packed(args))
+    device, parameters = torch.cuda.current_device(), ctypes.c_char_p(packed(args))
     context, function = _loaded(kernel, device)
-    parameters = (ctypes.c_void_p * 1)(ctypes.addressof(fields))
     stream, blocks = torch._C._cuda_getCurrentRawStream(device), (*grid, 1, 1)[:3]
     driver.cuCtxSetCurrent(context)  # a thread that has only used PyTorch's cache has none
     if _OVERLAP_ASKED and overlaps(current_arch()):
@@ -123,11 +124,18 @@ def spilled_bytes(kernel: Kernel) -> int:
 
 
 def packed(args: Sequence[Argument]) -> bytes:
-    layout = "".join(
-        "i" if isinstance(a, int) else "f" if isinstance(a, float) else "P" for a in args
-    )
-    values = [a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in args]
-    return struct.pack(f"{layout}0P", *values)
+    layout, pointers = _layout(*map(type, args))
+    values: list[Any] = list(args)
+    for i in pointers:
+        values[i] = 0 if values[i] is None else values[i].data_ptr()
+    return layout.pack(*values)
+
+
+@cache
+def _layout(*types: type) -> tuple[struct.Struct, list[int]]:
+    """A struct of such fields, and which of them are pointers."""
+    codes = ["i" if issubclass(t, int) else "f" if issubclass(t, float) else "P" for t in types]
+    return struct.Struct("".join(codes) + "0P"), [i for i, code in enumerate(codes) if code == "P"]
 
 
 def _overlapping(blocks: Sequence[int], threads: int, shared_bytes: int, stream: int) -> Any:

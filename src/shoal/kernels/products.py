@@ -44,7 +44,7 @@ class Product(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return len(self.routing.ids if self.routing else self.x.planes)
+        return (self.routing.ids if self.routing else self.x.planes).shape[0]
 
     @property
     def items_first(self) -> bool:
