@@ -1,16 +1,17 @@
 """The short check runs once for a card, and only a wrong kernel stops start-up."""
 
 import json
-from dataclasses import replace
 
 import pytest
 import torch
 
+from shoal import LLM
 from shoal.checkpoint import open_model
 from shoal.doctor import first_start
 from shoal.errors import ShoalError
 from shoal.kernels.twins import Twins
 from shoal.progress import silent
+from shoal.ranks.shares import share
 from tests.builders.folders import write_laguna
 from tests.engine.support import generate, random_tokens, started
 
@@ -29,7 +30,7 @@ def engine(model):
 @pytest.fixture
 def record(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "RTX 3090")
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda *_: "RTX 3090")
     return tmp_path / "shoal" / "kernel-checks.json"
 
 
@@ -37,9 +38,8 @@ def record(tmp_path, monkeypatch):
 def checks(engine, model, record):
     """Starts on the card, and says whether it was checked."""
 
-    def start(**spec):
+    def start():
         checkpoint, stages = open_model(model), []
-        checkpoint = replace(checkpoint, spec=replace(checkpoint.spec, **spec))
         first_start.check_new_card(engine.runner, checkpoint, lambda *told: stages.append(told))
         return bool(stages)
 
@@ -101,5 +101,13 @@ def test_a_damaged_record_is_replaced_and_a_later_format_kept(checks, record, te
     assert (record.read_text() == text) == kept
 
 
-def test_one_of_several_ranks_is_not_checked(checks):
-    assert not checks(ranks=2)
+def test_one_of_several_ranks_checks_its_share_without_the_others(model, device, record):
+    with LLM(model, device=device, context=1024, gpus=2, exchange="none") as llm:
+        runner = llm.engine.runner
+        group = runner.target.group
+        group._gather = group._deal = None
+        comparison = first_start.compare_first_layers(runner)
+        assert comparison.wrong == {} and {"total", "route_swiglu"} <= comparison.worst.keys()
+        assert runner.target.group is runner.target.stack.group is group
+        first_start.check_new_card(runner, share(llm.checkpoint, None, 0, 2)[0], silent)
+        assert list(json.loads(record.read_text())["entries"].values()) == ["passed"]

@@ -23,6 +23,7 @@ from shoal.kernels.batch import PAGE_TOKENS
 from shoal.kernels.matrix import cdiv
 from shoal.kv.cache import KVCache
 from shoal.progress import Progress
+from shoal.ranks.exchange import Unconnected
 from shoal.remembered import Remembered
 
 _PASSED = Remembered("kernel-checks.json", version=1, most=64)
@@ -34,9 +35,7 @@ _SLACK = 2.0  # learned weights cancel more than random ones, and a false alarm 
 
 
 def check_new_card(runner: Runner, checkpoint: Checkpoint, progress: Progress) -> None:
-    """Call after warm-up and before any request. With several ranks it does nothing."""
-    if checkpoint.spec.ranks > 1:  # every pass would need the others to make it too
-        return
+    """Call after warm-up and before any request. Each of several ranks checks its own share."""
     entry = _entry(runner, checkpoint)
     if json.dumps(entry) in _PASSED.read():
         return
@@ -74,6 +73,8 @@ def compare_first_layers(runner: Runner) -> Comparison:
     short.target.spec = replace(spec, layers=spec.layers[:_LAYERS])
     short.target.stack = copy(runner.target.stack)
     short.target.stack.layers = runner.target.stack.layers[:_LAYERS]
+    if spec.ranks > 1:  # the others may have nothing to check
+        short.target.group = short.target.stack.group = Unconnected(spec.ranks)
     policy = whole.policy._replace(resident_pages=None)
     short.capacity = whole._replace(slots=1, pool_pages=frames, chunk_tokens=tokens, policy=policy)
     with runner.in_workspace():
