@@ -56,3 +56,24 @@ def test_drafting_is_timed_on_equal_rounds_with_no_prefill_between_them(bench, m
     assert [run.request.stats.cached_tokens for run in long] == [0, 192, 192, 192]
     whole, verify = ([rows for rows, _ in run.rounds] for run in long[2:])
     assert whole == verify and whole
+
+
+@pytest.mark.parametrize("flags", ["-m other", "--draft none", "--repeats 3", "--json"])
+def test_a_flag_before_a_subcommand_is_refused_and_not_dropped(flags, capsys):
+    with pytest.raises(SystemExit) as ended:
+        main(["bench", *flags.split(), "context"])
+    assert ended.value.code == 2 and "must follow the subcommand" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["--repeats 1", "context --lengths 200 --tokens 32", "profile --lengths 130"],
+)
+def test_random_prompts_stay_out_of_the_disk_cache(command, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(timing, "_REPLY_TOKENS", 24)
+    target = write_laguna(tmp_path / "target", layers=2, width=64, expert_width=32, dense_width=32)
+    flags = f"--device cpu --context 512 -m {target} --cache-dir {tmp_path / 'kv'}"
+    with pytest.raises(SystemExit) as ended:
+        main(["bench", *command.split(), *flags.split()])
+    assert ended.value.code == 0 and "--cache-dir is left alone" in capsys.readouterr().err
+    assert not (tmp_path / "kv").exists()

@@ -50,7 +50,8 @@ def run(
         bool, typer.Option("--json", help="Print the reply and its figures as one JSON object.")
     ] = False,
     encoding: Annotated[
-        str | None, typer.Option(help="Of the piped input. Default: UTF-8, UTF-16 or UTF-32.")
+        str | None,
+        typer.Option(help="Of the piped input. Default: UTF-8, -16 or -32, or else Windows-1252."),
     ] = None,
 ) -> None:
     """Answer a prompt or piped input, or chat."""

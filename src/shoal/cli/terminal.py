@@ -37,4 +37,7 @@ def note(line: str) -> None:
 
 def show_error(error: Exception) -> None:
     write_aside("Error: ", "bold red")
-    write_aside(f"{error}\n", "none")
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        write_aside(f"{error.filename}: {error.strerror}. Check the path.\n", "none")
+    else:
+        write_aside(f"{error}\n", "none")

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
+from shoal.cli.bench.loading import loaded_without_disk
 from shoal.cli.bench.reports import show_table
-from shoal.cli.loading import loaded
 from shoal.cli.options import with_sampling, with_settings
 from shoal.cli.progress import ProgressDisplay
 from shoal.cli.terminal import note, write_answer
@@ -55,7 +55,7 @@ def accept(
     if charts:
         accept_charts.check(charts)
     prompts, display = read_prompts(file)[:limit], ProgressDisplay()
-    with loaded(settings, display) as llm:
+    with loaded_without_disk(settings, display) as llm:
         trials, too_long = run_trials(llm, prompts, params, raw=raw, think=think, progress=display)
         figures = {
             "model": llm.checkpoint.name,

@@ -54,5 +54,5 @@ def _read(path: Path) -> dict[str, Any]:
     except ValueError:
         report = None
     if not isinstance(report, dict) or str(report.get("bench")) not in {*_DRAWERS, "speed"}:
-        raise ShoalError(f"{path} is not a saved report. {_WANTED}")
+        raise ShoalError(f"{path} is not a report that can be drawn. {_WANTED}")
     return report

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from shoal.cli.bench import reports
+from shoal.cli.bench.loading import loaded_without_disk
 from shoal.cli.bench.reports import ChartFile, JsonFile
 from shoal.cli.bench.synthetic import (
     SyntheticDrafter,
@@ -16,7 +17,6 @@ from shoal.cli.bench.synthetic import (
     SyntheticModel,
     with_synthetic,
 )
-from shoal.cli.loading import loaded
 from shoal.cli.options import with_settings
 from shoal.cli.progress import ProgressDisplay
 from shoal.cli.terminal import note
@@ -61,7 +61,10 @@ def context(
         ProgressDisplay(),
     )
     memory = PeakMemory()
-    with memory if settings.device == "cuda" else nullcontext(), loaded(settings, display) as llm:
+    with (
+        memory if settings.device == "cuda" else nullcontext(),
+        loaded_without_disk(settings, display) as llm,
+    ):
         fitting = reports.fitting(wanted, llm.engine.context, tokens)
         report: dict[str, Any] = {
             "bench": "context",

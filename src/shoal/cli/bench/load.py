@@ -10,6 +10,7 @@ import typer
 
 from shoal.bench.traffic_charts import draw_load
 from shoal.cli.bench import reports
+from shoal.cli.bench.loading import loaded_without_disk
 from shoal.cli.bench.reports import ChartFile, JsonFile
 from shoal.cli.bench.synthetic import (
     SyntheticDrafter,
@@ -17,7 +18,6 @@ from shoal.cli.bench.synthetic import (
     SyntheticModel,
     with_synthetic,
 )
-from shoal.cli.loading import loaded
 from shoal.cli.options import with_settings
 from shoal.cli.terminal import note
 from shoal.engine.settings import MAX_CONCURRENT, Settings, parse_tokens
@@ -60,7 +60,7 @@ def load(
         reports.save(report, json_file)
         note(stage)
 
-    with loaded(replace(settings, max_concurrent=levels[-1])) as llm:
+    with loaded_without_disk(replace(settings, max_concurrent=levels[-1])) as llm:
         figures = measure(llm.engine, levels, total, reply_tokens, drafts, done)
     _show(figures)
     if charts:

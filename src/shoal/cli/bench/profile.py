@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from shoal.cli.bench import reports
+from shoal.cli.bench.loading import loaded_without_disk
 from shoal.cli.bench.reports import JsonFile
 from shoal.cli.bench.synthetic import (
     SyntheticDrafter,
@@ -18,7 +19,6 @@ from shoal.cli.bench.synthetic import (
     SyntheticModel,
     with_synthetic,
 )
-from shoal.cli.loading import loaded
 from shoal.cli.options import with_settings
 from shoal.cli.progress import ProgressDisplay
 from shoal.cli.terminal import note
@@ -75,7 +75,7 @@ def _measure(
     from shoal.ranks.shares import share
 
     bandwidth, display = copy_bandwidth(settings.device), ProgressDisplay()
-    with loaded(settings, display) as llm:
+    with loaded_without_disk(settings, display) as llm:
         engine, runner = llm.engine, llm.engine.runner
         lengths = reports.fitting(lengths, engine.context, reply_tokens())
         # All that goes by the wall clock comes first, since the profiler slows what follows it.

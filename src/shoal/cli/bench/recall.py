@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from shoal.cli.bench import reports
+from shoal.cli.bench.loading import loaded_without_disk
 from shoal.cli.bench.reports import ChartFile, JsonFile
-from shoal.cli.loading import loaded
 from shoal.cli.options import with_settings
 from shoal.cli.progress import ProgressDisplay
 from shoal.cli.terminal import note
@@ -139,7 +139,7 @@ def _sit_all(
         groups.setdefault(_settings_at(settings, flags, exam.length), []).append(exam)
     for each, group in groups.items():
         display = ProgressDisplay()
-        with loaded(each, display) as llm:
+        with loaded_without_disk(each, display) as llm:
             if llm.engine.context < group[-1].length:
                 raise ShoalError(
                     f"With {reports.as_label(flags)}, only {llm.engine.context:,} tokens of "

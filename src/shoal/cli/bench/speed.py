@@ -12,6 +12,7 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
+from shoal.cli.bench.loading import loaded_without_disk
 from shoal.cli.bench.reports import show_table
 from shoal.cli.bench.synthetic import (
     SyntheticDrafter,
@@ -19,7 +20,6 @@ from shoal.cli.bench.synthetic import (
     SyntheticModel,
     with_synthetic,
 )
-from shoal.cli.loading import loaded
 from shoal.cli.options import with_settings
 from shoal.cli.progress import ProgressDisplay
 from shoal.cli.terminal import note
@@ -45,6 +45,7 @@ def speed(
 ) -> None:
     """Time steps, rounds and prefill beside their floor, and check that drafts change nothing."""
     if invocation.invoked_subcommand:
+        _refuse_early_flags(invocation)
         return
     if peer and (settings.gpus > 1 or synthetic_model == "s"):
         raise ShoalError("--peer needs a GGUF model on one device. Leave it out here.")
@@ -75,13 +76,22 @@ def speed(
         raise ShoalError("Drafting changed the output. Please report this, with the lines above.")
 
 
+def _refuse_early_flags(invocation: typer.Context) -> None:
+    """The subcommand would never see them."""
+    for flag in invocation.command.params:
+        source = invocation.get_parameter_source(flag.name or "")
+        if source and source.name == "COMMANDLINE":
+            name, command = flag.opts[0], invocation.invoked_subcommand
+            invocation.fail(f"{name} must follow the subcommand: shoal bench {command} {name} ...")
+
+
 def _measure(settings: Settings, repeats: int, began: float) -> dict[str, Any]:
     from shoal.bench.floor import copy_bandwidth, device_name
     from shoal.bench.timing import Timer
     from shoal.ranks.shares import share
 
     bandwidth = copy_bandwidth(settings.device)  # while there is memory to spare
-    with loaded(settings) as llm:
+    with loaded_without_disk(settings) as llm:
         if llm.engine.context < _LEAST_CONTEXT:
             raise ShoalError(
                 f"Timing needs room for replies. Use --context {_LEAST_CONTEXT} or more."
