@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from shoal.bench import context_chart
 from shoal.bench.context import measure_length
 from shoal.cli import main
 from shoal.engine.runner import Runner
@@ -116,3 +117,22 @@ def test_a_file_that_is_not_a_report_is_not_drawn(tmp_path, capsys, text):
     (tmp_path / "run.json").write_text(text)
     assert shoal(f"bench chart {tmp_path / 'run.json'} --charts {tmp_path / 'chart.png'}") == 1
     assert "Give files that --json wrote" in capsys.readouterr().err
+
+
+def test_a_series_that_skips_lengths_is_drawn_without_a_line(monkeypatch, tmp_path):
+    def report(*lengths):
+        rounds = [{"rows": 1, "ms": 1}]
+        rows = [{"length": n, "prefill_s": 1, "rounds": rounds} for n in lengths]
+        return {"label": "some", "lengths": rows}
+
+    figures = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda f, *_, **__: figures.append(f))
+    context_chart.draw([report(1, 2, 4), report(1, 4), report(2, 4)], tmp_path / "chart.png")
+    for panel in figures[0].axes:
+        assert [line.get_linestyle() for line in panel.lines] == ["-", "None", "-"]
+
+
+def test_a_missing_report_is_named_in_plain_words(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert shoal("bench chart gone.json --charts chart.png") == 1
+    assert "gone.json: No such file or directory. Check the path." in capsys.readouterr().err

@@ -14,14 +14,17 @@ def draw(reports: Sequence[dict[str, Any]], path: Path) -> None:
     sizes = [each["rows"] for each in reports[0]["lengths"][0]["rounds"]]
     figure = Figure(figsize=(3.6 * (len(sizes) + 1), 4), layout="constrained")
     *steps, prefill = panels = figure.subplots(1, len(sizes) + 1)
+    ticks = sorted({row["length"] for report in reports for row in report["lengths"]})
     for report in reports:
         rows = sorted(report["lengths"], key=lambda row: row["length"])
         lengths = [row["length"] for row in rows]
+        # A line across lengths that only other series have would pass for a measurement.
+        skips = ticks.index(lengths[-1]) - ticks.index(lengths[0]) >= len(lengths)
+        style = "o" if skips else "o-"
         for index, panel in enumerate(steps):
-            panel.plot(lengths, [row["rounds"][index]["ms"] for row in rows], marker="o")
-        prefill.plot(lengths, [row["prefill_s"] for row in rows], marker="o", label=report["label"])
+            panel.plot(lengths, [row["rounds"][index]["ms"] for row in rows], style)
+        prefill.plot(lengths, [row["prefill_s"] for row in rows], style, label=report["label"])
 
-    ticks = sorted({row["length"] for report in reports for row in report["lengths"]})
     for panel, size in zip(steps, sizes, strict=True):
         panel.set(title="Plain step" if size == 1 else f"Round of {size} rows", ylabel="ms")
     prefill.set(title="Cold prefill", ylabel="seconds")
