@@ -100,17 +100,12 @@ def models(arch):
     yield *xs, q4_k_m, lucebox_drafter, small_card
     large = laguna(3072, 72, 12288, 1024, 10)
     yield *large, with_q8_0_attention, lambda _: Encoding.BF16, Policy(8, AUTO)
-    if arch == 86:  # one card only, since these differ little from Q4_0 and Q8_0
-        yield (
-            large[0],
-            None,
-            packed_experts(Encoding.INT4_G32, Encoding.BF16),
-            None,
-            Policy(8, AUTO),
-        )
-        quarter = _narrowed(large[0], 4), replace(large[1], body=_narrowed(large[1].body, 4))
-        int4 = packed_experts(Encoding.INT4_G32, Encoding.INT4_G32)
-        yield *quarter, int4, lambda _: Encoding.BF16, Policy(16, AUTO)
+    quarter = _narrowed(large[0], 4), replace(large[1], body=_narrowed(large[1].body, 4))
+    int4 = packed_experts(Encoding.INT4_G32, Encoding.INT4_G32)
+    yield *quarter, int4, lambda _: Encoding.BF16, Policy(16, AUTO)
+    if arch == 86:  # one card only, since these differ little from the others
+        hybrid = packed_experts(Encoding.INT4_G32, Encoding.BF16)
+        yield large[0], None, hybrid, None, Policy(8, AUTO)
         yield xs[0], None, packed_experts(Encoding.INT4_G128, Encoding.INT8_G128), None, small_card
     yield smollm, None, lambda _: Encoding.BF16, None, Policy()
     yield xs[0], None, q5_k_with_f16_attention, None, Policy(16, AUTO)
