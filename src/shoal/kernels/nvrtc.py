@@ -98,8 +98,9 @@ def run(kernel: Kernel, grid: Sequence[int], shared_bytes: int, args: Sequence[A
     """Launch on PyTorch's current stream."""
     from cuda.bindings import driver
 
-    device, parameters = torch.cuda.current_device(), ctypes.c_char_p(packed(args))
+    device, fields = torch.cuda.current_device(), ctypes.create_string_buffer(packed(args))
     context, function = _loaded(kernel, device)
+    parameters = (ctypes.c_void_p * 1)(ctypes.addressof(fields))
     stream, blocks = torch._C._cuda_getCurrentRawStream(device), (*grid, 1, 1)[:3]
     driver.cuCtxSetCurrent(context)  # a thread that has only used PyTorch's cache has none
     if _OVERLAP_ASKED and overlaps(current_arch()):
