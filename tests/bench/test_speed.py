@@ -77,3 +77,20 @@ def test_random_prompts_stay_out_of_the_disk_cache(command, tmp_path, monkeypatc
         main(["bench", *command.split(), *flags.split()])
     assert ended.value.code == 0 and "--cache-dir is left alone" in capsys.readouterr().err
     assert not (tmp_path / "kv").exists()
+
+
+def test_drafting_is_not_timed_on_replies_whose_rounds_do_not_pair(bench, monkeypatch):
+    timed_run = timing.timed_run
+
+    def with_a_round_more(engine, request):
+        run = timed_run(engine, request)
+        if request.reuse and request.proposer.uses_drafter:
+            run.rounds.append((16, 1.0))
+        return run
+
+    monkeypatch.setattr(timing, "DRAFT_CONTEXTS", (200,))
+    monkeypatch.setattr(timing, "timed_run", with_a_round_more)
+    monkeypatch.setattr("shoal.cli.show_error", (errors := []).append)
+    with pytest.raises(json.JSONDecodeError):  # no report is printed
+        bench()
+    assert "Raise --cache-ram" in str(errors[0])

@@ -145,7 +145,12 @@ class Timer:
         replay, added = self._replayer(prompt, params, 16, reuse=True), []
         for _ in range(self._repeats):
             whole, verify = (self._run(prompt, params, replay(d), True) for d in (True, False))
-            added += [a - b for (_, a), (_, b) in zip(whole.rounds, verify.rounds, strict=False)]
+            if len(whole.rounds) != len(verify.rounds):
+                raise ShoalError(
+                    "Two replies that should be alike were not, as when only one finds its prompt "
+                    "in the cache. Raise --cache-ram, or set it to 0."
+                )
+            added += [a - b for (_, a), (_, b) in zip(whole.rounds, verify.rounds, strict=True)]
         forget_prefixes(self._engine)
         return statistics.median(added)
 
