@@ -76,7 +76,7 @@ void pause(int thread);
 void run_block(int count, int shared_bytes, bool backwards, word* current, void (*body)());
 float from_half(word bits);
 word to_half(float value);
-enum Format { FLOAT16, BFLOAT16, TF32, INT8 };
+enum Format { FLOAT16, BFLOAT16, TF32, INT8, UINT8 };
 void warp_mma(void* acc, int thread, int turn, Format format);
 
 UNWATCHED inline Thread& self() { return threads[threadIdx.x]; }
@@ -124,6 +124,7 @@ inline int reduced(int v, Combine combine) {
 inline int __reduce_add_sync(word, int v) {
     return reduced(v, [](int a, int b) { return a + b; });
 }
+inline bool __any_sync(word mask, bool v) { return __reduce_add_sync(mask, v); }
 inline int __reduce_min_sync(word, int v) {
     return reduced(v, [](int a, int b) { return a < b ? a : b; });
 }
@@ -234,6 +235,10 @@ inline void mma_bfloat16(float (&acc)[4], const word (&a)[4], word b0, word b1) 
 
 inline void mma_int8(int (&acc)[4], const word (&a)[4], word b0, word b1) {
     warp_mma(acc, threadIdx.x, exchange(a[0], a[1], a[2], a[3], b0, b1), INT8);
+}
+
+inline void mma_uint8(int (&acc)[4], const word (&a)[4], word b0, word b1) {
+    warp_mma(acc, threadIdx.x, exchange(a[0], a[1], a[2], a[3], b0, b1), UINT8);
 }
 
 inline void mma_tf32(float (&acc)[4], const word (&a)[4], float2 b) {

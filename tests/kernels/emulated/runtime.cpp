@@ -83,5 +83,7 @@ void warp_mma(void* acc, int thread, int turn, Format format) {
             if (format == TF32) sum += leading(a, 19) * leading(b, 19);
             for (int bit = 0; format == INT8 && bit < 32; bit += 8)
                 ((int*)acc)[i] += (signed char)(a >> bit) * (signed char)(b >> bit);
+            for (int bit = 0; format == UINT8 && bit < 32; bit += 8)
+                ((int*)acc)[i] += (a >> bit & 255) * (b >> bit & 255);
         }
 }
