@@ -60,10 +60,10 @@ def test_exact_settings_with_an_eighth_of_the_context_in_the_pool_match_transfor
         assert engine.traffic().misses > 0.7 * engine.traffic().reads > 0
 
 
-def test_a_fast_prefill_is_exact_within_its_window_and_reads_everything_at_the_end(
-    tmp_path, device
+@pytest.mark.parametrize("length", [3009, 2950])
+def test_a_fast_prefill_is_exact_within_its_budget_and_reads_everything_at_the_end(
+    tmp_path, device, length
 ):
-    length = 3009 if device == "cuda" else 2950  # on a GPU, a cut off the grid changes last bits
     folder, tokens, scores = write_llama(tmp_path, layers=1), random_tokens(length), {}
     for mode in ("exact", "fast"):
         settings = {"context": 3072, "attend": 256, "prefill": mode}
@@ -72,7 +72,10 @@ def test_a_fast_prefill_is_exact_within_its_window_and_reads_everything_at_the_e
             assert ("fast prefill" in engine.summary) == (mode == "fast")
     same = [a == b for a, b in zip(*scores.values(), strict=True)]
     # With one layer, keys do not depend on attention, so only the bounded chunks can differ.
-    assert all(same[:384]) and not any(same[384:768:16]) and all(same[-2048:])
+    assert all(same[:384]) and not any(same[384:768:16])
+    # At the second length the exact part begins off the chunks' grid, which changes last bits.
+    rounding = 0 if length == 3009 else 0.05 if device == "cuda" else 1e-4
+    assert scores["fast"][-2048:] == pytest.approx(scores["exact"][-2048:], rel=0, abs=rounding)
 
 
 @pytest.mark.parametrize("bits", [4, 16])

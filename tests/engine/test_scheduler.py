@@ -88,6 +88,7 @@ def test_every_sequence_ends_and_no_page_or_slot_is_shared_or_lost(random):
         if chunk := scheduler.next_chunk():
             assert 0 < chunk[1] - chunk[0].cached <= LIMITS.chunk_tokens
             scheduler.prefilled(*chunk)
+            scheduler.save_prefilled(chunk[0], lambda: True)
         chosen = scheduler.next_round()
         assert sum(1 + len(s.drafts) for s in chosen) <= LIMITS.round_rows
         for sequence in chosen:

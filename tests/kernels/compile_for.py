@@ -135,9 +135,9 @@ def models():
     smollm = ModelSpec(
         "llama", 576, 49_152, 3, 64, 1e-5, 8192, (LayerSpec(9, HALF, None, 1536),) * 2, False, False
     )
-    xs, small_card = laguna(2048, 64, 8192, 512, 8), KVConfig(4, AUTO, resident_pages=128)
+    xs, small_card = laguna(2048, 64, 8192, 512, 8), KVConfig(4, AUTO, True, resident_pages=128)
     yield *xs, q4_k_m, lucebox_drafter, small_card
-    yield xs[0], None, cached_q4_k_m, None, small_card
+    yield xs[0], None, cached_q4_k_m, None, KVConfig(fast_prefill=True)
     large = laguna(3072, 72, 12288, 1024, 10)
     yield *large, with_q8_0_attention, lambda _: Encoding.BF16, KVConfig(8, AUTO)
     quarter = _narrowed(large[0], 4), replace(large[1], body=_narrowed(large[1].body, 4))

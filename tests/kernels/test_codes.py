@@ -2,10 +2,11 @@ import pytest
 import torch
 
 from shoal.config import Attend
+from shoal.kernels.batch import PagedKV
 from shoal.kernels.kv_quant import reference as kv_quant_reference
 from shoal.kv.config import KVConfig
 from tests.kernels.paged import PAGE, filled, random_entries
-from tests.kernels.support import DEVICE, assert_near, cuda, reference
+from tests.kernels.support import DEVICE, assert_near, batch_of, cuda, reference
 
 SELECTING = Attend(256, 256)
 
@@ -45,16 +46,13 @@ def test_a_page_of_equal_keys_and_zero_values_comes_back(bits):
     assert torch.equal(read_back(filled(KVConfig(bits), entries, ops=cuda), 1), entries.float())
 
 
-@pytest.mark.parametrize("bits", [4, 8, 16])
-@pytest.mark.parametrize("dim", [32, 128])
-def test_expanding_takes_hot_pages_as_they_are_and_stops_at_the_end(bits, dim):
-    entries = random_entries(6, dim)
-    layer = filled(KVConfig(bits, SELECTING, resident_pages=3), entries)
-    numbers = torch.tensor([0, 2, 3, 4, 5], dtype=torch.int32, device=DEVICE)
-    ours, expected = (torch.full_like(entries, 7) for _ in range(2))
-    for ops, out in ((cuda, ours), (reference, expected)):
-        ops.dequantise_pages(layer.hot, layer.cold, 0, numbers, 4, 5 * PAGE + 9, out)
-    assert_near(ours.flatten(0, 3), expected.flatten(0, 3), 0.01)
-    assert torch.equal(ours[:, :, [0, 3]], entries[:, :, [0, 4]])
-    assert torch.equal(ours[:, :, 4, :9], entries[:, :, 5, :9])
-    assert (ours.flatten(2, 3)[:, :, 4 * PAGE + 9 :] == 7).all()
+@pytest.mark.parametrize(("start", "rows", "filled_pages"), [(70, 130, [1, 2]), (64, 63, [])])
+def test_a_chunk_quantises_the_pages_that_it_filled_and_no_others(start, rows, filled_pages):
+    old, new = random_entries(5, 32), random_entries(5, 32)
+    layer = filled(KVConfig(16, SELECTING), old, old)
+    table = torch.arange(5, dtype=torch.int32, device=DEVICE).repeat(2, 1)
+    table[0] = 0
+    cuda.quantise_chunk(PagedKV(new, table), layer.cold, batch_of((1, start, rows), dead=70))
+    assert torch.equal(read_back(layer, 5), old.float())
+    old[:, :, filled_pages] = new[:, :, filled_pages]
+    assert torch.equal(kv_quant_reference.read(layer.cold, layer.cold.table[1].long()), old.float())

@@ -86,7 +86,7 @@ def test_a_rows_picks_merge_to_the_same_bits_alone_and_among_a_sweeps_splits(dim
     hot, picked, spread = parts(3), parts(few), parts(many)
     spread.values.fill_(torch.nan), spread.lse.fill_(-torch.inf)
     spread.values[:, :, :: many // few], spread.lse[:, :, :: many // few] = picked
-    alone, among = (decode.merge(queries, hot, batch, c, quantised=True) for c in (picked, spread))
+    alone, among = (decode.merge(queries, hot, batch, c, 0, True) for c in (picked, spread))
     assert torch.equal(alone.planes, among.planes)
 
 
@@ -128,19 +128,6 @@ def test_a_rows_bits_depend_on_neither_the_other_rows_nor_the_pool(bits, rule, d
         some = Queries(*(part[first : first + count].clone() for part in queries))
         apart = attend(cuda, paging, some, batch_of((0, start + first, count)))
         assert torch.equal(apart, together[first : first + count])
-
-
-@pytest.mark.parametrize(("dim", "rows"), [(128, 70), (32, 3)])
-def test_slabs_and_then_a_chunk_are_attention_over_everything(dim, rows):
-    entries, queries = random_entries(7, dim), random_queries(rows, dim)
-    kv = PagedKV(entries, torch.arange(7, dtype=torch.int32, device=DEVICE)[None])
-    batch = batch_of((0, 5 * PAGE + 30, rows))
-    expected = reference.attend(queries, kv, None, True, batch).values()
-    for ops, tolerance in ((reference, 1e-5), (cuda, 0.01)):
-        earlier = None
-        for slab in (entries[:, :, :3], entries[:, :, 3:5]):
-            earlier = ops.attend_slab(queries.heads, slab.contiguous(), earlier)
-        assert_near(ops.attend_onward(queries, kv, 5, earlier, batch).values(), expected, tolerance)
 
 
 @pytest.mark.parametrize("ahead", [True, False])

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from shoal.checkpoint.spec import LayerSpec, ModelSpec, Rope
-from shoal.kernels.kv_quant.layout import ColdAttentionModes
+from shoal.engine.rounds import Span, describe_chunk
+from shoal.kernels.batch import Batch
+from shoal.kernels.kv_quant.layout import ChunkPattern, ColdAttentionModes
 from shoal.kv.config import CacheConfig
 from shoal.kv.device.cache import KVCache
 
@@ -46,7 +48,9 @@ def test_chunks_and_rounds_of_several_sequences_never_disturb_a_key_in_view(wind
         if choose.random() < 0.4:
             rows = choose.choice([CHUNK, PAGE - start % PAGE, choose.randint(1, CHUNK)])
             kept = rows = min(rows, CHUNK - start % CHUNK)
-            layers = cache.for_prefill(slot, start, start + rows)
+            padded = choose.choice([rows, CHUNK])
+            words = torch.from_numpy(describe_chunk(Span(slot, start, [0] * rows), padded))
+            layers = cache.for_prefill(Batch.over(words, padded, padded), ChunkPattern(9, 0))
         else:
             rows = choose.choice([SPAN, choose.randint(1, SPAN)])
             layers, kept = cache.layers, choose.choice([1, choose.randint(1, rows)])

@@ -53,12 +53,12 @@ class Rig:
             self.cache.for_round(ColdAttentionModes(True, True)),
             start + torch.arange(rows),
         )
+        batch = Batch.over(words, rows, rows)
         if kept is None:
-            layers = self.cache.for_prefill(slot, start, start + rows)
+            layers = self.cache.for_prefill(batch, self.cache.config.kv.chunk_pattern(start))
         for layer, new in zip(layers, entries, strict=True):
             pool, table, _ = layer.kv
             pool[:, :, table[slot, positions // PAGE % table.shape[1]], positions % PAGE] = new
-            batch = Batch.over(words, rows, rows)
             outputs.append(
                 layer.attend(TorchBackend(), Queries(queries, None), LAYER, batch).values()
             )

@@ -117,6 +117,12 @@ class FakeRunner:
         )
         return "states"
 
+    def replay_prefill(self, span, encodes, fast):
+        return False
+
+    def finish_prefill(self):
+        return self.chunk_was_finite
+
     def shape(self, rows, sequences, drafts, alternatives, kinds):
         return RoundShape(rows, sequences, encodes=drafts is not None)
 

@@ -273,8 +273,10 @@ def test_prefixes_are_saved_while_the_device_still_works_on_their_chunk(engine, 
     monkeypatch.setattr(engine.executor, "finish_prefill", lambda: not calls.append("wait"))
     run = engine.runner.prefill
     monkeypatch.setattr(engine.runner, "prefill", lambda *a: (calls.append("launch"), run(*a))[1])
+    start = engine.runner.start_round
+    monkeypatch.setattr(engine.runner, "start_round", lambda *a: (calls.append("round"), start(*a)))
     ask(engine, TEXT[:360])
-    assert " ".join(calls) == "launch wait launch save wait launch save wait"
+    assert " ".join(calls) == "launch wait launch save wait launch round save wait"
 
 
 @pytest.mark.parametrize("sliding", [True, False])

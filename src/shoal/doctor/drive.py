@@ -102,7 +102,7 @@ class Drive:
     def run(self) -> None:
         """Rounds of 1, 8 and 16 rows, since each compiles other forms of gemm and attention."""
         passes = self.passes
-        passes.prefill(0, self.sparse_text, 0, LONG - 4)
+        passes.prefill(0, self.sparse_text, 0, LONG - 4, fast=True)
         passes.prefill(0, self.sparse_text, LONG - 4, LONG)  # resumes within a chunk
         passes.prefill(1, self.text, 0, SHORT)
         passes.round(self.spans(1, 1)[:1], rows=1, drafts=7)

@@ -26,7 +26,7 @@ class PrefillChunk(NamedTuple):
 
     span: Span
     uses_drafter: bool  # fill the drafter's context too
-    fast: bool  # attend only to a window, as `--prefill fast` allows
+    fast: bool  # attend only to some of the cold pages, as `--prefill fast` allows
     layers: int | None  # pause after this many, so that a round can run; None runs the rest
     scored: Sequence[int] = ()  # when scoring, the token that follows each row
     alternatives: int = 0  # likeliest tokens to report for each scored row
@@ -55,6 +55,11 @@ class Executor:
         None if the chunk has paused. Call again with the same span to go on.
         """
         runner = self.runner
+        pauses = chunk.layers is not None and chunk.layers < runner.layers_left
+        if not (pauses or chunk.scored) and runner.replay_prefill(
+            chunk.span, chunk.uses_drafter, chunk.fast
+        ):
+            return []
         states = runner.prefill(chunk.span, chunk.uses_drafter, chunk.fast, chunk.layers)
         if states is None:
             return None
@@ -62,10 +67,7 @@ class Executor:
 
     def finish_prefill(self) -> bool:
         """Wait for the last whole chunk. False if the model computed a NaN or an infinity."""
-        runner = self.runner
-        if runner.expert_cache:
-            runner.expert_traffic = runner.expert_cache.traffic()
-        return runner.chunk_was_finite
+        return self.runner.finish_prefill()
 
     def start_round(self, spans: Sequence[Span], shape: RoundShape) -> None:
         """Launch a round, without waiting for it."""
@@ -82,4 +84,4 @@ class Executor:
     def close(self) -> None:
         """Free the host store and the CUDA graphs, and let go of the runner."""
         self.runner.storage.close()
-        del self.runner.launcher, self.runner, self.storage
+        del self.runner.launcher, self.runner.turns, self.runner, self.storage

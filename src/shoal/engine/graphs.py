@@ -1,4 +1,4 @@
-"""Launching a round, a function of one int32 buffer: from a CUDA graph, or by a direct call."""
+"""Launching a pass, a function of one int32 buffer: from a CUDA graph, or by a direct call."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-MAX_GRAPHS = 40  # each takes GPU memory, which the plan must bound
+MAX_GRAPHS = 40  # of one function. Each takes GPU memory, which the plan must bound
 
 Shape = TypeVar("Shape", bound=Hashable)
 
@@ -33,7 +33,7 @@ class Direct(Generic[Shape]):
         self._function, self._device = function, device
         self._outputs: NDArray[np.int32]
 
-    def start(self, shape: Shape, inputs: Sequence[int]) -> None:
+    def start(self, shape: Shape, inputs: Sequence[int] | NDArray[np.int32]) -> None:
         packed = torch.tensor(inputs, dtype=torch.int32, device=self._device)
         self._outputs = self._function(shape, packed).cpu().numpy()
 
@@ -55,7 +55,7 @@ class Graphs(Direct[Shape]):
         self._inputs, self._host_inputs = shared_words(max_ints, device)
         self._results, self._host_results = shared_words(max_ints, device)
 
-    def start(self, shape: Shape, inputs: Sequence[int]) -> None:
+    def start(self, shape: Shape, inputs: Sequence[int] | NDArray[np.int32]) -> None:
         captured = self._graphs.pop(shape, None) or self._capture(shape, len(inputs))
         self._graphs[shape] = captured  # reinserted, so the dict is in LRU order
         self._host_inputs[: len(inputs)] = inputs
@@ -81,3 +81,17 @@ class Graphs(Direct[Shape]):
         if len(self._graphs) >= MAX_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
         return _Captured(graph, self._host_results[: len(results)])
+
+
+def read_later(words: Tensor) -> Callable[[], NDArray[np.int32]]:
+    """Queue a copy to the host. The function waits for that, and for nothing queued after it."""
+    if not words.is_cuda:
+        return lambda: words.numpy()
+    on_host, done = words.to("cpu", non_blocking=True), torch.cuda.Event()
+    done.record()
+
+    def wait() -> NDArray[np.int32]:
+        done.synchronize()
+        return on_host.numpy()
+
+    return wait

@@ -10,7 +10,7 @@ import math
 import time
 from functools import cache
 
-from shoal.core import PAGE_TOKENS, FinishReason, Request, Update, check_tokens
+from shoal.core import PAGE_TOKENS, FinishReason, Request, TokenLogprobs, Update, check_tokens
 from shoal.engine.device import out_of_memory, ran_out_of_memory
 from shoal.engine.executor import Executor, PrefillChunk
 from shoal.engine.rounds import Outcome, Span, kinds_of
@@ -81,7 +81,7 @@ class Loop:
         self.updates = [update for update in self.updates if update.request is not request]
         sequence = self.sequences.pop(request, None)
         # In a paused chunk some layers are ahead of others, which is no state to cache. So that
-        # sequence runs to the end of its chunk, and `_prefill` removes it.
+        # sequence runs to the end of its chunk, and `_finish_chunk` removes it.
         if sequence and sequence is not self._paused:
             self._scheduler.remove(sequence, cacheable=not self.mid_step)
 
@@ -103,8 +103,9 @@ class Loop:
             masked = bool(request.constraint)
             self._executor.assign(sequence.slot, sequence.params, sequence.tokens, masked)
         if chunk := self._scheduler.next_chunk():
-            self._prefill(*chunk)
-        self._start_round(timed=chunk is None)
+            self._prefill_and_start_round(*chunk)
+        else:
+            self._start_round(timed=True)
         if cost:
             self._speculator.observe(cost)
         self.mid_step = was_interrupted
@@ -124,18 +125,40 @@ class Loop:
             span, sequence.proposer.uses_drafter, fast, layers, scored, alternatives
         )
 
-    def _prefill(self, sequence: SequenceState, end: int) -> None:
-        request, chunk, self._paused = sequence.request, self._next_chunk(sequence, end), None
+    def _prefill_and_start_round(self, sequence: SequenceState, end: int) -> None:
+        logprobs = self._start_chunk(sequence, end)
+        # A reply's first round is queued right behind its prompt, and the copies that save the
+        # prompt behind that. So the first token waits for neither them nor the host.
+        replies = self._is_wanted(sequence) and not sequence.request.scores_prompt
+        round_first = replies and sequence.decoding
+        if round_first:
+            self._start_round(timed=False)
+        if logprobs is not None:
+            self._finish_chunk(sequence, logprobs)
+        if not round_first:
+            self._start_round(timed=False)
+
+    def _start_chunk(self, sequence: SequenceState, end: int) -> list[TokenLogprobs] | None:
+        """Gives the scored tokens' log-probabilities, or None if the chunk has paused or failed."""
+        chunk, self._paused = self._next_chunk(sequence, end), None
         try:
             logprobs = self._executor.prefill(chunk)
         except (RuntimeError, MemoryError) as error:
             self._fail_for_memory([sequence], "prefill", error)
-            return
+            return None
         if logprobs is None:
             self._paused = sequence
+        else:
+            self._scheduler.prefilled(sequence, chunk.span.start + len(chunk.span.tokens))
+        return logprobs
+
+    def _finish_chunk(self, sequence: SequenceState, logprobs: list[TokenLogprobs]) -> None:
+        request, is_finite = sequence.request, cache(self._executor.finish_prefill)
+        if sequence.slot < 0:  # its first round has failed it
+            if not is_finite():
+                self._executor.clear_nonfinite()
             return
-        is_finite = cache(self._executor.finish_prefill)
-        self._scheduler.prefilled(sequence, chunk.span.start + len(chunk.span.tokens), is_finite)
+        self._scheduler.save_prefilled(sequence, is_finite)
         broken = not is_finite() or any(math.isnan(entry.logprob) for entry in logprobs)
         self._charge_traffic([sequence])
         if broken:

@@ -89,13 +89,14 @@ def describe(spans: Sequence[Span], rows: int, sequences: int) -> list[int]:
     return [*tokens, *dead, *positions, *[-1] * len(dead), *slots, *dead, *depths, *dead, *table]
 
 
-def describe_chunk(span: Span) -> NDArray[np.int32]:
+def describe_chunk(span: Span, rows: int) -> NDArray[np.int32]:
     """`describe` for a prefill chunk, in NumPy, since lists that long would take milliseconds."""
-    rows = len(span.tokens)
-    packed = np.zeros(Batch.words(rows, 1), np.int32)
-    tokens, positions, slots, depths = packed[:-4].reshape(4, -1)[:, :rows]
-    tokens[:], slots[:], depths[:] = span.tokens, span.slot, np.arange(rows)
-    positions[:], packed[-4:] = span.start + depths, (0, rows, span.start, span.slot)
+    live, packed = len(span.tokens), np.zeros(Batch.words(rows, 1), np.int32)
+    columns = packed[:-4].reshape(4, -1)
+    columns[1] = -1
+    tokens, positions, slots, depths = columns[:, :live]
+    tokens[:], slots[:], depths[:] = span.tokens, span.slot, np.arange(live)
+    positions[:], packed[-4:] = span.start + depths, (0, live, span.start, span.slot)
     return packed
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch import Tensor
 from shoal.config import MAX_LOGPROBS
 from shoal.core import MAX_ROUND_ROWS, ExpertTraffic, TokenLogprobs
 from shoal.engine import rounds
-from shoal.engine.graphs import Direct, Graphs
+from shoal.engine.graphs import Direct, Graphs, read_later
 from shoal.engine.rounds import Outcome, RoundShape, Span
 from shoal.engine.sampler import Sampler
 from shoal.engine.workspace import Workspace
@@ -30,8 +30,22 @@ from shoal.models.dflash import DFlash
 from shoal.models.layers import ForwardState
 from shoal.models.target import Target
 
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+# A turn is a chunk so short that launching its kernels one by one would take longer than they run.
+# It is padded to one of these sizes, each of which has a CUDA graph.
+TURN_BUCKETS = (16, 32, 64, MAX_ROUND_ROWS, 256, 384, 512)
 _ROW_BUCKETS = (1, 4, 8, 16, 32, 64, MAX_ROUND_ROWS)  # padding reads no experts, so it is cheap
 _DEFAULT_MODES = ColdAttentionModes()
+
+
+class TurnShape(NamedTuple):
+    """The key of a turn's CUDA graph."""
+
+    rows: int  # with padding
+    encodes: bool  # whether the rows enter the drafter's context
 
 
 class Runner:
@@ -56,17 +70,22 @@ class Runner:
             (MAX_ROUND_ROWS,), self.sampler.greedy_slot, dtype=torch.int32, device=device
         )
         self.launcher = Direct(self.round, device)
+        self.turns: Graphs[TurnShape] | None = None
         self.in_workspace: Callable[[], AbstractContextManager[None]] = nullcontext
         if device.type == "cuda":
             workspace = Workspace(workspace_bytes, device)
             self.launcher = Graphs(self.round, device, rounds.MAX_RESULT_INTS, workspace)
             self.in_workspace = workspace.entered
-            if not target.group.capturable:
+            if target.group.capturable:
+                self.turns = Graphs(self.turn, device, Batch.words(TURN_BUCKETS[-1], 1), workspace)
+            else:
                 self.launcher = Direct(self.round_without_graph, device)
+        # The kernels pad a turn with or without its graph, so that both give the same bits.
+        self.pads_turns = self.ops.kv_type != torch.float32
         # In a causal drafter the first drafts do not depend on the block's length.
         self._shortens_blocks = drafter and all(layer.causal for layer in drafter.spec.body.layers)
         self._paused: ForwardState | None = None  # a chunk that stopped between two layers
-        self._chunk_sum = torch.zeros((), device=device)  # of the last chunk's residual stream
+        self._chunk_result: Callable[[], NDArray[np.int32]]  # waits for the last whole chunk's
         self._in_flight: tuple[RoundShape, Sequence[Span]]
 
     @torch.inference_mode()
@@ -142,13 +161,15 @@ class Runner:
         """
         (slot, start, tokens), stack = span, self.target.stack
         drafter, layers = self.drafter if encodes else None, layers or self.layers_left
-        taps = drafter.spec.taps if drafter else ()
+        taps, turn = drafter.spec.taps if drafter else (), self.turn_shape(span, encodes, fast)
+        pattern = self.capacity.kv.chunk_pattern(None if turn else start, fast)
         # The drafter keeps only a window, so the rows before it need no encoding.
         skip = max(0, len(tokens) - self.draft_cache.ring_tokens) if drafter else 0
         paused, self._paused = self._paused, None
         with self.in_workspace():
-            batch, tail = self._batch(span), self._batch(Span(slot, start + skip, tokens[skip:]))
-            caches = self.cache.for_prefill(slot, start, start + len(tokens), fast)
+            batch = self._batch(span, turn.rows if turn else len(tokens))
+            tail = self._batch(Span(slot, start + skip, tokens[skip:])) if skip else batch
+            caches = self.cache.for_prefill(batch, pattern)
             if paused:
                 state = paused.to(self.device)
             else:
@@ -157,18 +178,57 @@ class Runner:
             if state.layer < len(stack.layers):
                 self._paused = state.to(torch.device("cpu"))  # a round needs the workspace
                 return None
-            if drafter:
-                drafter.encode([state.tapped[i] for i in taps], tail, self.draft_cache.layers)
-            torch.sum(state.x, (0, 1), out=self._chunk_sum)
-        return state.normed
+            self._chunk_result = read_later(self._end_chunk(state, batch, drafter, tail))
+        return state.normed.rows(slice(len(tokens)))
 
-    @property
-    def chunk_was_finite(self) -> bool:
-        """Whether the last whole chunk was free of NaNs and infinities. Waits for the device.
+    def turn_shape(self, span: Span, encodes: bool, fast: bool = False) -> TurnShape | None:
+        """None unless the chunk is a turn."""
+        encodes, kv = encodes and self.drafter is not None, self.capacity.kv
+        rows = next((size for size in TURN_BUCKETS if size >= len(span.tokens)), 0)
+        rows = min(rows, self.capacity.chunk_tokens)
+        skips_rows = encodes and rows > self.draft_cache.ring_tokens
+        skips_pages = kv.chunk_pattern(span.start, fast) != kv.chunk_pattern(span.start)
+        fits = self.pads_turns and rows and not (skips_rows or skips_pages)
+        return TurnShape(rows, encodes) if fits else None
 
-        A NaN in any layer's keys or values reaches the residual stream, and so its sum.
-        """
-        return math.isfinite(self._chunk_sum.item())
+    def replay_prefill(self, span: Span, encodes: bool, fast: bool = False) -> bool:
+        """Cache a whole chunk from a CUDA graph, which keeps no states. False if it has none."""
+        shape = self.turn_shape(span, encodes, fast)
+        if not (shape and self.turns and isinstance(self.launcher, Graphs)) or self._paused:
+            return False
+        self.turns.start(shape, rounds.describe_chunk(span, shape.rows))
+        self._chunk_result = self.turns.wait
+        return True
+
+    @torch.inference_mode()
+    def turn(self, shape: TurnShape, packed: Tensor) -> Tensor:
+        """`prefill` as a graph captures it: only the device knows the chunk's place and length."""
+        batch, stack = Batch.over(packed, shape.rows, shape.rows), self.target.stack
+        drafter = self.drafter if shape.encodes else None
+        taps = drafter.spec.taps if drafter else ()
+        caches = self.cache.for_prefill(batch, self.capacity.kv.chunk_pattern(None))
+        state = stack.enter(self.target.embed(batch), batch, taps)
+        stack.advance(state, len(stack.layers), batch, caches, taps)
+        return self._end_chunk(state, batch, drafter, batch)
+
+    def _end_chunk(
+        self, state: ForwardState, batch: Batch, drafter: DFlash | None, encoded: Batch
+    ) -> Tensor:
+        """Encode the drafter's rows, and give the words that `finish_prefill` reads."""
+        if drafter:
+            taps = [state.tapped[i] for i in drafter.spec.taps]
+            drafter.encode(taps, encoded, self.draft_cache.layers)
+        # A NaN in any layer's keys or values reaches the residual stream, and so its sums.
+        finite = (state.x.sum(1).isfinite() | (batch.positions < 0)).all(0, keepdim=True).int()
+        cache = self.expert_cache
+        return torch.cat([finite, cache.counters.view(torch.int32)]) if cache else finite
+
+    def finish_prefill(self) -> bool:
+        """Wait for the last whole chunk. False if it computed a NaN or an infinity."""
+        packed = self._chunk_result()
+        if self.expert_cache:
+            self.expert_traffic = rounds.unpack_traffic(packed)
+        return bool(packed[0])
 
     @torch.inference_mode()
     def clear_nonfinite(self) -> None:
@@ -185,11 +245,12 @@ class Runner:
     def calibrate(self, tokens: Sequence[int]) -> None:
         """Fit the scales of quantised keys to these tokens. Call it before any request."""
         with self.in_workspace():
-            caches = self.cache.for_prefill(0, 0, len(tokens))
+            batch = self._batch(Span(0, 0, tokens))
+            caches = self.cache.for_prefill(batch, self.capacity.kv.chunk_pattern(0))
             calibrating = [
                 CalibratingCache(c) if isinstance(c, PagedPrefillCache) else c for c in caches
             ]
-            self.target(self._batch(Span(0, 0, tokens)), calibrating)
+            self.target(batch, calibrating)
 
     @torch.inference_mode()
     def logprobs(
@@ -214,7 +275,7 @@ class Runner:
             for own, ids, best in zip(*columns, strict=True)
         ]
 
-    def _batch(self, span: Span) -> Batch:
-        rows = len(span.tokens)
-        packed = torch.from_numpy(rounds.describe_chunk(span))
+    def _batch(self, span: Span, rows: int | None = None) -> Batch:
+        rows = rows or len(span.tokens)
+        packed = torch.from_numpy(rounds.describe_chunk(span, rows))
         return Batch.over(packed.to(self.device), rows, rows)

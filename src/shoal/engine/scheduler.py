@@ -37,6 +37,7 @@ class SequenceState:
     pages: list[Page] = field(default_factory=list)
     parked: bool = False  # preempted: it keeps its slot, but its pages may move to host RAM
     saved: int = 0  # tokens in the last prefix that it took from the cache or gave to it
+    unchecked: bool = False  # its last chunk is launched, and may yet turn out to hold a NaN
     started_at: float = 0.0
     disk_s: float = 0.0  # spent waiting for its prefix to be read from disk
 
@@ -162,16 +163,19 @@ class Scheduler:
                 return (sequence, end) if self._reserve(sequence, end) else None
         return None
 
-    def prefilled(
-        self, sequence: SequenceState, end: int, is_finite: Callable[[], bool] = lambda: True
-    ) -> None:
-        """Call it once a chunk is launched, so that saving a prefix overlaps the device's work.
-
-        `is_finite` waits for the chunk. If that is False, no prefix is kept.
-        """
-        sequence.cached = end
+    def prefilled(self, sequence: SequenceState, end: int) -> None:
+        """Call it once a chunk is launched, and then `save_prefilled`."""
+        sequence.cached, sequence.unchecked = end, True
         if len(sequence.tokens) - 1 - end > self.limits.chunk_tokens:
             self._yielding = sequence
+
+    def save_prefilled(self, sequence: SequenceState, is_finite: Callable[[], bool]) -> None:
+        """Queue the copies that save a prefix, if one is due, while the device runs the chunk.
+
+        `is_finite` waits for the chunk. If that is False, no prefix is kept. The sequence's first
+        round may be launched already: its one row leaves the snapshot's pages as they were.
+        """
+        sequence.unchecked, end = False, sequence.cached
         if sequence.decoding:
             self._save(sequence, end - min(REWRITTEN_TOKENS, self.limits.page_tokens), is_finite)
         elif self._save_is_due(sequence):
@@ -202,7 +206,7 @@ class Scheduler:
 
     def _grow(self, sequence: SequenceState, count: int) -> None:
         """Give it `count` more pages, parking the youngest sequences until there is room."""
-        if self._save_is_due(sequence):
+        if self._save_is_due(sequence) and not sequence.unchecked:
             self._save(sequence, sequence.cached)
         while self.pages.room < count:
             youngest = next(s for s in reversed(self.running) if not s.parked)

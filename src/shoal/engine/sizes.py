@@ -10,10 +10,10 @@ from shoal.checkpoint.contents import Checkpoint, DraftCheckpoint
 from shoal.checkpoint.spec import DraftSpec, ModelSpec
 from shoal.core import MAX_ROUND_ROWS, PAGE_TOKENS
 from shoal.kernels.backend import TorchBackend
+from shoal.kernels.kv_quant.layout import SCAN_BYTES, PageFormat, staged_heads
 from shoal.kernels.sampling.state import SamplerState
 from shoal.kv.config import CacheConfig
 from shoal.kv.device.cache import KVCache
-from shoal.kv.device.full import SLAB_CHUNKS
 from shoal.kv.host import STAGING_BYTES
 from shoal.models.dflash import DFlash
 from shoal.models.expert_cache import staging_bytes
@@ -108,7 +108,7 @@ def workspace_bytes(
     """The larger of what a prefill pass and a round hold at once."""
     chunk = capacity.chunk_tokens
     row, heads = _row_bytes(spec, gpu), max(layer.heads for layer in spec.layers)
-    prefill = chunk * row
+    prefill = max(chunk * row, _cold_attention_bytes(spec, capacity, gpu))
     if drafter:
         windows = [layer.window or chunk for layer in drafter.body.layers]
         tapped = min(chunk, max(windows) + 2 * PAGE_TOKENS)
@@ -123,13 +123,30 @@ def workspace_bytes(
     return _BLOCK_BYTES * cdiv(int(max(prefill, rounds) * _GAPS), _BLOCK_BYTES)
 
 
+def _cold_attention_bytes(spec: ModelSpec, capacity: CacheConfig, gpu: bool) -> int:
+    """What a chunk holds while it attends to cold pages, if it copies them or scores them."""
+    kv, pages = capacity.kv, cdiv(capacity.context, PAGE_TOKENS)
+    coding, extra = PageFormat(kv.bits, spec.head_dim, 2 if gpu else 4), 0
+    if kv.resident_pages and kv.resident_pages < capacity.pool_pages:
+        extra = staged_heads(coding, spec.kv_heads, pages) * pages * coding.record_bytes
+    if kv.chunk_pattern(capacity.context, kv.fast_prefill).selects:
+        index = (
+            0 if kv.is_indexed(capacity.context) else spec.kv_heads * pages * coding.key_bytes(4)
+        )
+        extra = max(extra, SCAN_BYTES + index)
+    heads = max((layer.heads for layer in spec.layers if not layer.window), default=0)
+    # The queries and a partial result. The other and the int8 queries reuse QKV's float32 sums.
+    row = 4 * heads * coding.width + 4 * (heads + 2 * spec.kv_heads) * spec.head_dim
+    return capacity.chunk_tokens * (row + 12 * spec.hidden_size) + extra if gpu and extra else 0
+
+
 def _row_bytes(spec: ModelSpec, gpu: bool) -> int:
     """A bound on one row's activations: the stream's, the larger kind of block's, and gaps."""
     heads, part = (
         max(layer.heads for layer in spec.layers),
         spec.hidden_size // 2 if gpu else spec.hidden_size,
     )
-    attention = (2 * heads + max(SLAB_CHUNKS) * spec.kv_heads) * spec.head_dim
+    attention = (2 * heads + 4 * spec.kv_heads) * spec.head_dim
     mlp = max(
         layer.experts.per_token * (layer.mlp_width + part)
         if layer.experts

@@ -9,17 +9,14 @@ import torch
 from shoal.core import MAX_ROUND_ROWS, MAX_SPAN_ROWS
 from shoal.engine import rounds
 from shoal.engine.rounds import Span
-from shoal.engine.runner import Runner
+from shoal.engine.runner import TURN_BUCKETS, Runner
 from shoal.kernels.kv_quant.layout import ColdAttentionModes
-from shoal.kv.device.full import SLAB_CHUNKS
 from shoal.progress import Progress
 
 if TYPE_CHECKING:
     from shoal.kernels.runtime.launch import Launch
 
 _ALL = MAX_SPAN_ROWS  # as a count of drafts: as many as the drafter's block holds
-_TURN_TOKENS = 512  # an agent's turn, by which the kernels for short chunks are timed
-_TURN_BUCKETS = 3  # cuDNN plans these shortest chunks ahead, since its delay would show in them
 
 
 def launches(runner: Runner) -> list[Launch]:
@@ -35,19 +32,18 @@ def launches(runner: Runner) -> list[Launch]:
             for kinds in (cold, cold._replace(sweeping=False), ColdAttentionModes(False, False)):
                 runner.round_without_graph(shape._replace(kinds=kinds), words.to(runner.device))
         runner.cache.full.cold.update_pool()
-        for rows in (1, 2):
-            runner.prefill(Span(0, 1, [0] * rows), encodes=True)
-        if runner.expert_cache:  # too few rows to stream experts, too many for the decode kernels
-            runner.prefill(Span(0, 0, [0] * min(MAX_ROUND_ROWS + 1, chunk)), encodes=True)
-        tokens = [0] * min(_TURN_TOKENS, chunk)
-        runner.prefill(Span(0, 3 * chunk * (capacity.context > chunk), tokens), encodes=True)
+        # Each doubling of a chunk's rows may divide its cold pages among half as many blocks.
+        last = (capacity.context - 1) // chunk * chunk
+        for rows in sorted({min(n, chunk) for n in (*TURN_BUCKETS, 1024, 2048, chunk)}):
+            runner.prefill(Span(0, last, [0] * rows), encodes=True)
         runner.prefill(Span(0, 0, [0] * chunk), encodes=True)
+        if capacity.kv.fast_prefill:
+            runner.prefill(Span(0, last, [0] * chunk), encodes=True, fast=True)
     return noted
 
 
 def warm_up(runner: Runner, progress: Progress) -> None:
-    """Compile the kernels, time the gemms' launch shapes, and capture the usual rounds' graphs."""
-    from shoal.kernels.attention.prefill import ROW_BUCKETS
+    """Compile the kernels, time the gemms' launch shapes, and capture the usual graphs."""
     from shoal.kernels.gemm.autotune import tune
     from shoal.kernels.gemm.launcher import listing
     from shoal.kernels.runtime.launch import compile_ahead
@@ -57,14 +53,12 @@ def warm_up(runner: Runner, progress: Progress) -> None:
     with torch.inference_mode():
         tune(gemms, runner.in_workspace, progress)
     torch.cuda.empty_cache()
-    # Prefill runs before any graph is captured: cuDNN and cuBLAS allocate workspaces on first use
-    # and keep them, and those must not land in memory that a captured graph writes to.
     capacity, pattern = runner.capacity, runner.capacity.kv.pattern
     tokens = [i % runner.target.spec.vocab for i in range(capacity.chunk_tokens)]
     runner.prefill(Span(0, 0, tokens), encodes=True)
-    if chunks := min(capacity.context // len(tokens) - 1, sum(SLAB_CHUNKS)):
-        for rows in ROW_BUCKETS[:_TURN_BUCKETS]:
-            runner.prefill(Span(0, chunks * len(tokens), tokens[:rows]), encodes=False)
+    for rows in TURN_BUCKETS:
+        if runner.replay_prefill(Span(0, 0, tokens[:rows]), encodes=True):
+            runner.finish_prefill()
     lengths = (capacity.context - 1, pattern.cold_from, 0)
     shapes = [runner.shape(MAX_ROUND_ROWS, capacity.slots, _ALL, alternatives=True)]
     shapes += dict.fromkeys(

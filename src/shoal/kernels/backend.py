@@ -28,10 +28,10 @@ from shoal.kernels.batch import (
 from shoal.kernels.gemm import reference as gemm_reference
 from shoal.kernels.kv_quant import reference as kv_quant_reference
 from shoal.kernels.kv_quant.layout import (
+    ChunkPattern,
     ColdAttentionModes,
     ColdKV,
     Moves,
-    PartialAttention,
     SparsePattern,
 )
 from shoal.kernels.moe import reference as moe_reference
@@ -164,19 +164,13 @@ class Backend(Protocol):
         If the pool cannot hold every page, this also notes in `cold.interest` which were wanted.
         """
 
-    def attend_slab(
-        self, queries: Tensor, slab: Tensor, earlier: PartialAttention | None
-    ) -> PartialAttention:
-        """In prefill, attend to all of a slab of earlier pages, [2, kv_heads, pages, 64, dim].
+    def attend_prefill(
+        self, queries: Queries, near: PagedKV, cold: ColdKV, pattern: ChunkPattern, batch: Batch
+    ) -> Activations:
+        """`attend` for a prefill chunk in a full-attention layer.
 
-        The result includes `earlier`, which may be overwritten.
+        `near` holds the chunk's own keys and values, and the pages that are hot for its first row.
         """
-
-    def attend_onward(
-        self, queries: Queries, kv: PagedKV, first_page: int, earlier: PartialAttention | None,
-        batch: Batch,
-    ) -> Activations:  # fmt: skip
-        """Finish a prefill chunk's attention, given that over the pages before `first_page`."""
 
     # Cold pages: kv_quant/
 
@@ -185,14 +179,8 @@ class Backend(Protocol):
     ) -> None:
         """Write full pages of a sequence to `cold`. The source may have a leading layer axis."""
 
-    def dequantise_pages(
-        self, hot: PagedKV, cold: ColdKV, slot: int, numbers: Tensor, first_hot: int, end: int,
-        out: Tensor,
-    ) -> None:  # fmt: skip
-        """Write these pages of a sequence, up to position `end`, to the first pages of `out`.
-
-        Page 0, and those from `first_hot` on, are copied from `hot`.
-        """
+    def quantise_chunk(self, source: PagedKV, cold: ColdKV, batch: Batch) -> None:
+        """`quantise_pages` for the pages that a prefill chunk filled."""
 
     def admit(
         self, cold: ColdKV, scores: Tensor, look_ahead: bool, traffic: Tensor, moves: Moves
@@ -250,11 +238,10 @@ class TorchBackend:
     rope_cos_sin = staticmethod(attention_reference.rope_cos_sin)
     rope = staticmethod(attention_reference.rope)
     attend = staticmethod(attention_reference.attend)
-    attend_onward = staticmethod(attention_reference.attend_onward)
     attend_paged = staticmethod(attention_reference.attend_paged)
-    attend_slab = staticmethod(attention_reference.attend_slab)
+    attend_prefill = staticmethod(attention_reference.attend_prefill)
     quantise_pages = staticmethod(kv_quant_reference.quantise_pages)
-    dequantise_pages = staticmethod(kv_quant_reference.dequantise_pages)
+    quantise_chunk = staticmethod(kv_quant_reference.quantise_chunk)
     admit = staticmethod(kv_quant_reference.admit)
     fetch = staticmethod(kv_quant_reference.fetch)
     sample = staticmethod(sampling_reference.sample)

@@ -2,9 +2,9 @@
 
 import torch
 
+from shoal.kernels.attention.cold import attend_prefill
 from shoal.kernels.attention.decode import attend
 from shoal.kernels.attention.paged import attend_paged
-from shoal.kernels.attention.prefill import attend_onward, attend_slab
 from shoal.kernels.attention.rope import rope, rope_cos_sin
 from shoal.kernels.backend import TorchBackend
 from shoal.kernels.gemm.matmul import (
@@ -17,7 +17,7 @@ from shoal.kernels.gemm.matmul import (
     route_swiglu,
     swiglu,
 )
-from shoal.kernels.kv_quant.pages import dequantise_pages, quantise_pages
+from shoal.kernels.kv_quant.pages import quantise_chunk, quantise_pages
 from shoal.kernels.kv_quant.residency import admit, fetch
 from shoal.kernels.moe.expert_cache import (
     count_experts,
@@ -59,11 +59,10 @@ class CudaBackend(TorchBackend):
     rope_cos_sin = staticmethod(rope_cos_sin)
     rope = staticmethod(rope)
     attend = staticmethod(attend)
-    attend_onward = staticmethod(attend_onward)
     attend_paged = staticmethod(attend_paged)
-    attend_slab = staticmethod(attend_slab)
+    attend_prefill = staticmethod(attend_prefill)
     quantise_pages = staticmethod(quantise_pages)
-    dequantise_pages = staticmethod(dequantise_pages)
+    quantise_chunk = staticmethod(quantise_chunk)
     admit = staticmethod(admit)
     fetch = staticmethod(fetch)
     sample = staticmethod(sample)

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from shoal.config import Attend
 from shoal.core import PAGE_TOKENS
-from shoal.kernels.kv_quant.layout import SparsePattern
+from shoal.kernels.kv_quant.layout import ChunkPattern, SparsePattern
 
 # Even a fast prefill gives this many tokens at the end of a prompt full attention.
 EXACT_TOKENS = 2048
 _MAX_TAIL_PAGES = 9  # the most pages at the end of a sequence that are kept unquantised
 _UNLIMITED_PAGES = 1 << 24
-_FAST_PREFILL_TOKENS = 8192
+_FAST_PREFILL = Attend(32768, 8192)  # stands in for `--attend all`
 
 
 class KVConfig(NamedTuple):
@@ -35,10 +35,28 @@ class KVConfig(NamedTuple):
         tail = min(max(budget // 4, 2), _MAX_TAIL_PAGES)
         return SparsePattern(tail, dense, budget - 1 - tail, self.attend.recent)
 
+    def is_indexed(self, context: int) -> bool:
+        """Whether there is a 4-bit key index: for selection, or as the only copy of the keys."""
+        return self.bits == 4 or self.pattern.selects(context - 1)
+
     @property
     def fast_tokens(self) -> int:
-        """How many tokens before its own chunk a token attends to in a fast prefill."""
-        return self.attend.budget if self.attend else _FAST_PREFILL_TOKENS
+        """How many tokens before its own chunk a token attends to in a fast prefill.
+
+        About 32 tokens share their picks, so they get half of what is read whole, if that is more
+        than one row's budget.
+        """
+        attend = self.attend or _FAST_PREFILL
+        return max(attend.budget, attend.dense // 2)
+
+    def chunk_pattern(self, start: int | None, fast: bool = False) -> ChunkPattern:
+        """For a chunk from position `start`. None gives one that reads all, from any start."""
+        tail, attend = self.pattern.tail, self.attend or _FAST_PREFILL
+        if start is not None and start < self.pattern.cold_from:
+            return ChunkPattern(tail, 0)
+        if start is None or not fast or start < max(attend.dense, self.fast_tokens + PAGE_TOKENS):
+            return ChunkPattern(tail, _UNLIMITED_PAGES)
+        return ChunkPattern(tail, self.fast_tokens // PAGE_TOKENS - tail, not attend.recent)
 
 
 class CacheConfig(NamedTuple):

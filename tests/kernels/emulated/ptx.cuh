@@ -132,6 +132,11 @@ inline int __reduce_max_sync(word, int v) {
     return reduced(v, [](int a, int b) { return a > b ? a : b; });
 }
 
+inline word __dp4a(word a, word b, word sum) {
+    for (int bit = 0; bit < 32; bit += 8) sum += (a >> bit & 255) * (b >> bit & 255);
+    return sum;
+}
+
 inline word __byte_perm(word a, word b, word selector) {
     unsigned long long both = a | (unsigned long long)b << 32;
     word v = 0;

@@ -17,14 +17,16 @@ class Passes:
     def __init__(self, runner: Runner, comparison: Comparison, name: str) -> None:
         self.runner, self._comparison, self._name = runner, comparison, name
 
-    def prefill(self, slot: int, tokens: Sequence[int], start: int, end: int) -> None:
+    def prefill(
+        self, slot: int, tokens: Sequence[int], start: int, end: int, fast: bool = False
+    ) -> None:
         """Prefill positions `start` to `end` of a prompt, in the engine's own chunks."""
         chunk = self.runner.capacity.chunk_tokens
         while start < end:
             stop = min(end, (start // chunk + 1) * chunk)
             self._comparison.label = f"a prefill of {stop - start} rows at {start}, {self._name}"
             self._comparison.batch = None
-            self.runner.prefill(Span(slot, start, tokens[start:stop]), encodes=True)
+            self.runner.prefill(Span(slot, start, tokens[start:stop]), encodes=True, fast=fast)
             start = stop
 
     @torch.inference_mode()

@@ -1,4 +1,5 @@
-// Prefill attention over unquantised keys and values, from page `floor` on.
+// Prefill attention over unquantised keys and values. With a `tail`, it skips the cold pages: those
+// between page 0 and the `tail` pages that end with the chunk's first.
 //
 // A block has QUERIES of the chunk's queries of one KV head. A page's keys are copied while the
 // last page's values are in use, and its values while its keys are.
@@ -12,9 +13,10 @@ struct Arguments {
     const half* queries;
     const float* gates;
     const int* span;
-    const float *earlier, *earlier_lse;  // attention over the pages before `floor`, if any
+    half* partial;  // if this is given, a PartialAttention is written in place of `out`
+    float* lse;
     Activations out;
-    int window, floor;
+    int window, tail, padded_rows;
 };
 
 struct Shared {
@@ -28,13 +30,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend_chunk(con
     int rows = a.span[1], start = a.span[2], slot = a.span[3], kv_head = blockIdx.x;
     int begin = (gridDim.y - 1 - blockIdx.y) * QUERIES;  // late rows see most keys, so start first
     int count = min(rows * GROUP - begin, QUERIES), own = warp() * 8 * EIGHTS;
+    // Rows that only pad the chunk get zeros.
+    for (int i = 4 * threadIdx.x + max(count, 0) * DIM; i < QUERIES * DIM; i += 4 * THREADS)
+        if (word query = begin + i / DIM; !a.partial && query < a.padded_rows * GROUP)
+            a.out.store(
+                query / GROUP, (kv_head * GROUP + query % GROUP) * DIM + i % DIM, HEADS * DIM,
+                {0.f, 0.f, 0.f, 0.f}
+            );
+    if (count <= 0) return;
     auto row_of = [&](int query) -> int { return word(begin + min(query, count - 1)) / GROUP; };
     auto index_of = [&](int query) -> word {
         return row_of(query) * HEADS + kv_head * GROUP + word(begin + query) % GROUP;
     };
     auto newest_of = [&](int query) { return start + (CAUSAL ? row_of(query) : rows - 1); };
-    int first = max((start + row_of(0) - a.window + 1) / PAGE_TOKENS, a.floor),
+    int first = max((start + row_of(0) - a.window + 1) / PAGE_TOKENS, 0),
         last = newest_of(QUERIES) / PAGE_TOKENS;
+    int first_hot = a.tail ? start / PAGE_TOKENS - a.tail + 1 : 0;
     int seen_by_all = start + row_of(QUERIES) - a.window + 1, page = a.kv.page(slot, first);
 
     auto copy = [&](Vector* to, int plane) {
@@ -47,18 +58,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend_chunk(con
     });
     copy(shared.page.keys, kv_head);
 
-    // Resume from the earlier pages' result. Its weights sum to 1, a quarter in each of 4 lanes.
     Softmax softmax;
-    UNROLLED for (int eight = 0; eight < EIGHTS && a.earlier; eight++) {
-        word index = index_of(own + 8 * eight + lane_g());
-        softmax.peak[eight] = a.earlier_lse[index], softmax.total[eight] = 0.25f;
-        UNROLLED for (int n = 0; n < DIM / 8; n++) {
-            float2 two = *((const float2*)(a.earlier + index * DIM) + 4 * n + lane_t());
-            softmax.sum(eight, n, 0) = two.x, softmax.sum(eight, n, 1) = two.y;
-        }
-    }
-    ROLLED for (int number = first; number <= last; number++) {
-        int position = number * PAGE_TOKENS, next = a.kv.page(slot, number + 1);
+    ROLLED for (int number = first; number <= last; number = max(number + 1, first_hot)) {
+        int position = number * PAGE_TOKENS, next = a.kv.page(slot, max(number + 1, first_hot));
         bool masked = position < seen_by_all || position + PAGE_TOKENS - 1 > newest_of(0);
         arrived();
         copy(shared.page.values, KV_HEADS + kv_head), page = next;
@@ -72,6 +74,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend_chunk(con
             arrived();
             if (number < last) copy(shared.page.keys, kv_head);
         });
+    }
+
+    if (a.partial) {
+        UNROLLED for (int eight = 0; eight < EIGHTS; eight++) {
+            int query = own + 8 * eight + lane_g();
+            softmax.store<DIM>(eight, query < count, a.partial, a.lse, index_of(query));
+        }
+        return;
     }
 
     // Each warp transposes its sums in its queries' shared memory, so that it writes whole rows.

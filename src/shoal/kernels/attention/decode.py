@@ -92,9 +92,13 @@ def empty_partial(queries: Queries, splits: int, channels: int) -> PartialAttent
 
 def merge(
     queries: Queries, plain: PartialAttention, batch: Batch, cold: PartialAttention | None = None,
-    cold_from: int = 0, quantised: bool = False,
+    cold_from: int | None = None, quantised: bool = False,
 ) -> Activations:  # fmt: skip
-    """Merge the splits, and apply the gates. Rows before position `cold_from` skip `cold`."""
+    """Merge the splits, and apply the gates.
+
+    A round gives `cold_from`, the position before which its rows have nothing in `cold`.
+    """
+    whole_block = cold_from is not None
     rows, heads, splits, dim = plain.values.shape
     out, width = (
         Activations.empty(rows, heads * dim, batch.counters, paired=True),
@@ -102,10 +106,10 @@ def merge(
     )
     kernel = nvrtc.kernel(
         "merge", _THREADS, HEADS=heads, DIM=dim, WIDTH=width, SPLITS=splits,
-        COLD_SPLITS=cold.lse.shape[2] if cold else 0, QUANTISED=quantised,
+        COLD_SPLITS=cold.lse.shape[2] if cold else 0, QUANTISED=quantised, WHOLE_BLOCK=whole_block,
     )  # fmt: skip
     launch(
-        kernel, (cdiv(rows * heads, 1 if cold else 8 * _THREADS // width),), *plain,
-        *(cold or (None, None)), queries.gates, batch.positions, *out, rows * heads, cold_from,
+        kernel, (cdiv(rows * heads, 1 if whole_block else 8 * _THREADS // width),), *plain,
+        *(cold or (None, None)), queries.gates, batch.positions, *out, rows * heads, cold_from or 0,
     )  # fmt: skip
     return out

@@ -13,13 +13,18 @@ from shoal.kernels.batch import Activations, Batch, PagedKV, Queries, RawQKV, Ro
 from shoal.kernels.kv_quant import reference as kv_quant_reference
 from shoal.kernels.kv_quant.layout import (
     NEAR_MISS,
+    SAMPLE_STEP,
+    ChunkPattern,
     ColdAttentionModes,
     ColdKV,
     PartialAttention,
     SparsePattern,
+    tile_queries,
 )
 from shoal.kernels.norm.reference import rms_norm, sum_parts
 from shoal.quant.matrix import cdiv
+
+_PAGES_AT_ONCE = 32  # that prefill dequantises, which bounds its memory
 
 
 @cache
@@ -110,18 +115,80 @@ def attend(
     return gated(queries, out)
 
 
-def attend_onward(
-    queries: Queries, kv: PagedKV, first_page: int, earlier: PartialAttention | None, batch: Batch
+def attend_prefill(
+    queries: Queries, near: PagedKV, cold: ColdKV, pattern: ChunkPattern, batch: Batch
 ) -> Activations:
-    (_, rows, start, slot), device = batch.spans[0].tolist(), kv.pool.device
-    oldest, end = first_page * PAGE_TOKENS, start + rows
-    numbers = torch.arange(first_page, cdiv(end, PAGE_TOKENS), device=device)
-    entries = kv.pool.index_select(2, kv.table[slot, numbers % kv.table.shape[1]]).flatten(2, 3)
-    visible = torch.arange(start, end, device=device)[:, None] >= torch.arange(
-        oldest, end, device=device
-    )
-    whole = attend_over(queries.heads, entries[:, :, : end - oldest], visible, earlier)
-    return gated(queries, whole.values[:, :, 0])
+    (_, rows, start, slot), device = batch.spans[0].tolist(), near.pool.device
+    q, first_hot = queries.heads[:rows], max(start // PAGE_TOKENS - pattern.tail + 1, 1)
+    numbers = torch.tensor([0, *range(first_hot, cdiv(start + rows, PAGE_TOKENS))], device=device)
+    positions = (
+        numbers[:, None] * PAGE_TOKENS + torch.arange(PAGE_TOKENS, device=device)
+    ).flatten()
+    positions = positions[positions < start + rows]
+    entries = near.pool.index_select(2, near.table[slot, numbers]).flatten(2, 3)
+    visible = batch.positions[:rows, None] >= positions
+    whole = attend_over(q, entries[:, :, : len(positions)], visible, None)
+    physical = cold.table[slot, 1:first_hot].long()
+    if pattern.selects:
+        picks = pick_for_tiles(q, whole.lse, cold, pattern, batch)
+        whole = _attend_by_tile(q, cold, physical[picks - 1], whole)
+    elif pattern.pages and len(physical):
+        for some in physical[-pattern.pages :].split(_PAGES_AT_ONCE):
+            whole = attend_over(q, kv_quant_reference.read(cold, some).flatten(2, 3), None, whole)
+    return gated(queries, functional.pad(whole.values[:, :, 0], (0, 0, 0, 0, 0, batch.rows - rows)))
+
+
+def sampled_queries(shape: torch.Size, kv_heads: int, spans: Tensor) -> Tensor:
+    """The queries by which each tile of a chunk picks its pages: [tiles, kv_heads * samples].
+
+    A KV head's queries are numbered by row and then by head, and cut into tiles. Each head gives
+    every eighth row, and the heads begin at different rows. The result counts all rows' heads.
+    """
+    (rows, heads, dim), device = shape, spans.device
+    group = heads // kv_heads
+    tile = tile_queries(group, dim)
+    each = torch.arange(cdiv(rows * group, tile) * tile // SAMPLE_STEP, device=device)
+    row = torch.minimum(each * SAMPLE_STEP // group, spans[0, 1] - 1)
+    own = (row * heads + each % group).view(-1, 1, tile // SAMPLE_STEP)
+    return (own + torch.arange(0, heads, group, device=device)[:, None]).flatten(1)
+
+
+def pick_for_tiles(
+    queries: Tensor, near_lse: Tensor, cold: ColdKV, pattern: ChunkPattern, batch: Batch
+) -> Tensor:
+    """Page numbers [tiles, kv_heads, pages], for a chunk that has more cold pages than that."""
+    (_, _, start, slot), kv_heads = batch.spans[0].tolist(), len(cold.places)
+    sample = sampled_queries(queries.shape, kv_heads, batch.spans).unflatten(1, (kv_heads, -1))
+    q = queries.flatten(0, 1)[sample].float() / queries.shape[2] ** 0.5
+    physical = cold.table[slot, 1 : start // PAGE_TOKENS - pattern.tail + 1].long()
+    scores = [
+        torch.einsum("nhgd,hptd->nhgpt", q, kv_quant_reference.indexed_keys(cold, some)).amax(4)
+        for some in physical.split(_PAGES_AT_ONCE)
+    ]
+    near = near_lse.flatten(0, 1)[sample] * math.log(2)
+    weights = torch.cat([*scores, near], 3).softmax(3)[..., :-1].sum(2)
+    ranked = (weights.view(torch.int32) >> 15).sort(dim=2, descending=True, stable=True)
+    return ranked.indices[..., : pattern.pages].sort(2).values + 1
+
+
+def _attend_by_tile(
+    queries: Tensor, cold: ColdKV, picks: Tensor, earlier: PartialAttention
+) -> PartialAttention:
+    """Each tile's attention over its physical pages `picks`, merged with `earlier`."""
+    (rows, heads, dim), kv_heads = queries.shape, picks.shape[1]
+
+    def regrouped(x: Tensor) -> tuple[Tensor, ...]:  # as tiles [queries, kv_heads, ...]
+        by_kv_head = x.unflatten(1, (kv_heads, -1)).transpose(1, 2).flatten(0, 1)
+        return torch.split(by_kv_head, tile_queries(heads // kv_heads, dim))
+
+    tiles = [
+        attend_over(
+            q, kv_quant_reference.read(cold, own).flatten(2, 3), None, PartialAttention(*rest)
+        )
+        for own, q, *rest in zip(picks, *map(regrouped, (queries, *earlier)), strict=True)
+    ]
+    joined = (torch.cat(parts).unflatten(0, (rows, -1)) for parts in zip(*tiles, strict=True))
+    return PartialAttention(*(x.transpose(1, 2).flatten(1, 2) for x in joined))
 
 
 def attend_over(
@@ -151,12 +218,6 @@ def gated(queries: Queries, out: Tensor) -> Activations:
     if queries.gates is not None:
         out = out * queries.gates[..., None]
     return Activations(out.flatten(1))
-
-
-def attend_slab(
-    queries: Tensor, slab: Tensor, earlier: PartialAttention | None
-) -> PartialAttention:
-    return attend_over(queries, slab.flatten(2, 3), None, earlier)
 
 
 def pick(

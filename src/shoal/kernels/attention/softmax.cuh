@@ -54,6 +54,17 @@ struct Softmax {
 
     DEVICE float& sum(int eight, int n, int i) { return acc[eight / 2][n][eight % 2 * 2 + i]; }
 
+    // Writes a query's result as entry `index` of a PartialAttention, whose vectors are STRIDE long.
+    template <int STRIDE>
+    DEVICE void store(int eight, bool wanted, half* values, float* lse, word index) {
+        float whole = sum_of<4>(total[eight]), weight = __fdividef(1, whole);
+        if (!wanted) return;
+        if (!lane_t()) lse[index] = __fadd_rn(peak[eight], log_two(whole));
+        UNROLLED for (int n = 0; n < STRIDE / 8; n++)
+            *((word*)(values + index * STRIDE) + 4 * n + lane_t()) =
+                as_bfloat16s(sum(eight, n, 0) * weight, sum(eight, n, 1) * weight);
+    }
+
     // Attends to one more page. If it is `masked`, `view(group)` says which tokens are visible.
     // `between` is called after the last use of the keys and before the first use of the values.
     template <class Views, class Between>

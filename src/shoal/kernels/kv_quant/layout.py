@@ -22,6 +22,21 @@ NEAR_MISS = 0.25  # an unpicked page earns some score if its weight is this shar
 NEWCOMER = 0.5  # multiplies the score of a page in RAM, so that equal pages do not keep swapping
 AGEING = 0.99  # takes DECAY's place under LRU, where a read sets the score back to 1
 
+# A fast prefill's tile of queries picks its pages by one query in this many: see `sampled_queries`.
+SAMPLE_STEP = 8
+SCAN_BYTES = 64 * 2**20  # of those queries' scores at once
+_STAGING_BYTES = 72 * 2**20  # of records that prefill copies from host RAM at once, if a head's fit
+
+
+def tile_queries(group: int, dim: int) -> int:
+    """How many of a KV head's queries read the same pages in prefill: those of about 32 tokens."""
+    return 128 if group >= 4 and dim <= 128 else 64
+
+
+def staged_heads(coding: PageFormat, kv_heads: int, pages: int) -> int:
+    """How many KV heads' records, of so many pages each, prefill copies from host RAM at once."""
+    return min(max(_STAGING_BYTES // (pages * coding.record_bytes), 1), kv_heads)
+
 
 def padded_width(dim: int) -> int:
     """The channels of a head as the kernels hold it: a power of two, for the Hadamard transform."""
@@ -44,6 +59,14 @@ class SparsePattern(NamedTuple):
     def selects(self, position: int) -> bool:
         """Whether a row here picks its cold pages by their scores."""
         return not self.recent and position // PAGE_TOKENS >= self.dense
+
+
+class ChunkPattern(NamedTuple):
+    """Which pages a prefill chunk reads besides its own. Its first row decides which are cold."""
+
+    tail: int  # hot pages, ending with the first row's own
+    pages: int  # the most cold pages that a query reads
+    selects: bool = False  # each tile picks those by their scores; otherwise they are the latest
 
 
 class ColdAttentionModes(NamedTuple):

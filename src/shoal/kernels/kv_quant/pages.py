@@ -1,4 +1,4 @@
-"""Quantising full pages of keys and values, and dequantising them again.
+"""Quantising full pages of keys and values.
 
 The page's mean is subtracted from its keys, and each key channel is divided by `balance`, which the
 queries are multiplied by. Keys and values then get a Hadamard rotation, which leaves every channel
@@ -12,11 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shoal.kernels.batch import PagedKV
+from shoal.kernels.batch import Batch, PagedKV
 from shoal.kernels.kv_quant import layout
 from shoal.kernels.kv_quant.layout import ColdKV
 from shoal.kernels.runtime.launch import launch
 from shoal.kernels.runtime.primitives import COMPILED, PAGE_TOKENS
+from shoal.quant.matrix import cdiv
 
 SCALE_BYTES, STEP = tl.constexpr(layout.SCALE_BYTES), tl.constexpr(layout.STEP)
 
@@ -106,27 +107,39 @@ def _store_block(block: tl.tensor, x: tl.tensor, mean: tl.tensor, BITS: tl.const
 
 
 @triton.jit
-def _load_block(block: tl.tensor, BITS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    low, high = load_levels(block, BITS, WIDTH)
-    levels = tl.join(low, high).permute(0, 2, 1).reshape(PAGE_TOKENS, WIDTH).to(tl.float32)
-    scales = tl.load(scales_of(block, BITS, WIDTH) + tl.arange(0, PAGE_TOKENS))
-    return rotate(levels) * scales.to(tl.float32)[:, None]
+def _centred(keys: tl.tensor, balance: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    """A page's keys as they are quantised, and the mean that was taken from them."""
+    d, mean = (
+        tl.arange(0, keys.shape[1]),
+        (tl.sum(keys.to(tl.float32), 0) / PAGE_TOKENS).to(tl.bfloat16),
+    )
+    return rotate(
+        (keys.to(tl.float32) - mean.to(tl.float32)) / tl.load(balance + d, d < DIM, 1.0)
+    ), mean
 
 
 @triton.jit(
     do_not_specialize=[
         "source_table", "table", "places", "source_pages", "source_width", "n_pages", "pool_places",
-        "first",
+        "first", "width",
     ]
 )  # fmt: skip
 def _quantise_kernel(
     source: tl.tensor, source_table: tl.tensor, table: tl.tensor, index: tl.tensor,
     home: tl.tensor, pool: tl.tensor, places: tl.tensor, balance: tl.tensor,
     source_pages: tl.tensor, source_width: tl.tensor, n_pages: tl.tensor, pool_places: tl.tensor,
-    first: tl.tensor, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
-    BITS: tl.constexpr, ENTRY: tl.constexpr, RECORD: tl.constexpr,
+    span: tl.tensor, first: tl.tensor, width: tl.tensor, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
+    WIDTH: tl.constexpr, BITS: tl.constexpr, ENTRY: tl.constexpr, RECORD: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Quantise pages from number `first` on or, with a `span`, those that its rows filled."""
     number, head = first + tl.program_id(0), tl.program_id(1)
+    if span is not None:
+        rows, start, slot = tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
+        number += start // PAGE_TOKENS
+        if number >= (start + rows) // PAGE_TOKENS:
+            return
+        source_table += slot * source_width
+        table += slot * width
     d, page = tl.arange(0, WIDTH), tl.load(table + number)
     at = tl.arange(0, PAGE_TOKENS)[:, None] * DIM + d
     plane = source_pages.to(tl.int64) * (PAGE_TOKENS * DIM)
@@ -135,9 +148,7 @@ def _quantise_kernel(
     keys = tl.load(source + at, d[None, :] < DIM, 0.0)
     values = tl.load(source + KV_HEADS * plane + at, d[None, :] < DIM, 0.0)
 
-    mean = (tl.sum(keys.to(tl.float32), 0) / PAGE_TOKENS).to(tl.bfloat16)
-    centred = keys.to(tl.float32) - mean.to(tl.float32)
-    centred = rotate(centred / tl.load(balance + head * DIM + d, d < DIM, 1.0))
+    centred, mean = _centred(keys, balance + head * DIM, DIM)
     if index is not None:
         _store_block(index + (head * n_pages + page).to(tl.int64) * ENTRY, centred, mean, 4)
     place = tl.load(places + head * n_pages + page)
@@ -155,43 +166,31 @@ def _quantise_kernel(
             _store_block(record, rotate(values.to(tl.float32)), None, BITS)
 
 
-@triton.jit(
-    do_not_specialize=[
-        "hot_table", "table", "places", "numbers", "hot_pages", "n_pages", "pool_places",
-        "out_pages", "first_hot", "end",
-    ]
-)  # fmt: skip
-def _dequantise_kernel(
-    hot: tl.tensor, hot_table: tl.tensor, table: tl.tensor, index: tl.tensor, home: tl.tensor,
-    pool: tl.tensor, places: tl.tensor, balance: tl.tensor, numbers: tl.tensor, out: tl.tensor,
-    hot_pages: tl.tensor, n_pages: tl.tensor, pool_places: tl.tensor, out_pages: tl.tensor,
-    first_hot: tl.tensor, end: tl.tensor, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
-    WIDTH: tl.constexpr, BITS: tl.constexpr, ENTRY: tl.constexpr, RECORD: tl.constexpr,
+@triton.jit(do_not_specialize=["places", "width", "n_pages", "pool_places", "tail"])
+def _index_kernel(
+    span: tl.tensor, table: tl.tensor, home: tl.tensor, pool: tl.tensor, places: tl.tensor,
+    balance: tl.tensor, out: tl.tensor, width: tl.tensor, n_pages: tl.tensor,
+    pool_places: tl.tensor, tail: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr,
+    BITS: tl.constexpr, ENTRY: tl.constexpr, RECORD: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program writes the keys, or the values, of one page and head."""
-    number, plane = tl.load(numbers + tl.program_id(0)), tl.program_id(1)
-    head, t, d = plane % KV_HEADS, tl.arange(0, PAGE_TOKENS)[:, None], tl.arange(0, WIDTH)[None, :]
-    at, mask = t * DIM + d, (d < DIM) & (t + number * PAGE_TOKENS < end)
-    out += (plane * out_pages + tl.program_id(0)).to(tl.int64) * (PAGE_TOKENS * DIM)
-    if number == 0 or number >= first_hot:
-        hot += (plane * hot_pages + tl.load(hot_table + number)) * (PAGE_TOKENS * DIM)
-        tl.store(out + at, tl.load(hot + at, mask), mask)
+    number, head = tl.program_id(0), tl.program_id(1)
+    if number > tl.load(span + 2) // PAGE_TOKENS - tail:
         return
-    page = tl.load(table + number)
+    page = tl.load(table + tl.load(span + 3) * width + number)
     place = tl.load(places + head * n_pages + page)
     record = record_at(home, pool, head, page, place, n_pages, pool_places, RECORD)
+    t, d = tl.arange(0, PAGE_TOKENS)[:, None], tl.arange(0, WIDTH)
     if BITS == 16:
-        plain = as_bf16(record) + plane // KV_HEADS * (PAGE_TOKENS * DIM)
-        tl.store(out + at, tl.load(plain + at, mask), mask)
-    elif plane < KV_HEADS:
-        if BITS == 4:
-            record = index + (head * n_pages + page).to(tl.int64) * ENTRY
-        mean = tl.load(scales_of(record, BITS, WIDTH) + PAGE_TOKENS + d).to(tl.float32)
-        factor = tl.load(balance + head * DIM + d, d < DIM, 1.0)
-        tl.store(out + at, _load_block(record, BITS, WIDTH) * factor + mean, mask)
+        keys = tl.load(as_bf16(record) + t * DIM + d, d[None, :] < DIM, 0.0)
+        centred, mean = _centred(keys, balance + head * DIM, DIM)
     else:
-        record += RECORD - PAGE_TOKENS * WIDTH * BITS // 8 - SCALE_BYTES
-        tl.store(out + at, _load_block(record, BITS, WIDTH), mask)
+        scales = scales_of(record, BITS, WIDTH)
+        levels = tl.load(record.to(tl.pointer_type(tl.int8)) + t * WIDTH + d).to(tl.float32)
+        centred, mean = (
+            levels * tl.load(scales + t).to(tl.float32),
+            tl.load(scales + PAGE_TOKENS + d),
+        )
+    _store_block(out + (head * width + number).to(tl.int64) * ENTRY, centred, mean, 4)
 
 
 def sizes_of(cold: ColdKV) -> dict[str, int]:
@@ -203,22 +202,35 @@ def sizes_of(cold: ColdKV) -> dict[str, int]:
 
 
 def quantise_pages(source: PagedKV, cold: ColdKV, slot: int, first: int, count: int) -> None:
+    _quantise(source, source.table[slot], cold, cold.table[slot], None, first, count)
+
+
+def quantise_chunk(source: PagedKV, cold: ColdKV, batch: Batch) -> None:
+    count = cdiv(batch.rows, PAGE_TOKENS.value)
+    _quantise(source, source.table, cold, cold.table, batch.spans, 0, count)
+
+
+def _quantise(
+    source: PagedKV, source_table: Tensor, cold: ColdKV, table: Tensor, span: Tensor | None,
+    first: int, count: int,
+) -> None:  # fmt: skip
     kv_heads, pages = source.pool.shape[-4:-2]
     heads, n_pages = cold.places.shape
     launch(
-        _quantise_kernel, (count, heads), source.pool, source.table[slot], cold.table[slot],
-        cold.keys, cold.home, cold.pool, cold.places, cold.balance, pages, source.table.shape[1],
-        n_pages, cold.pool.shape[1], first, KV_HEADS=kv_heads, **sizes_of(cold), num_warps=8,
+        _quantise_kernel, (count, heads), source.pool, source_table, table, cold.keys, cold.home,
+        cold.pool, cold.places, cold.balance, pages, source.table.shape[1], n_pages,
+        cold.pool.shape[1], span, first, cold.table.shape[1], KV_HEADS=kv_heads, **sizes_of(cold),
+        num_warps=8,
     )  # fmt: skip
 
 
-def dequantise_pages(
-    hot: PagedKV, cold: ColdKV, slot: int, numbers: Tensor, first_hot: int, end: int, out: Tensor
-) -> None:
-    heads, n_pages = cold.places.shape
+def index_keys(cold: ColdKV, tail: int, batch: Batch) -> Tensor:
+    """A key index of a chunk's cold pages, by page number, for a cache that keeps none."""
+    (heads, n_pages), width = cold.places.shape, cold.table.shape[1]
+    index = cold.pool.new_empty(heads, width, cold.coding.key_bytes(4))
     launch(
-        _dequantise_kernel, (len(numbers), 2 * heads), hot.pool, hot.table[slot], cold.table[slot],
-        cold.keys, cold.home, cold.pool, cold.places, cold.balance, numbers, out,
-        hot.pool.shape[2], n_pages, cold.pool.shape[1], out.shape[2], first_hot, end,
-        KV_HEADS=heads, **sizes_of(cold), num_warps=4,
+        _index_kernel, (width, heads), batch.spans, cold.table, cold.home, cold.pool, cold.places,
+        cold.balance, index, width, n_pages, cold.pool.shape[1], tail, **sizes_of(cold),
+        num_warps=8,
     )  # fmt: skip
+    return index

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shoal.core import PAGE_TOKENS
-from shoal.kernels.batch import PagedKV
+from shoal.kernels.batch import Batch, PagedKV
 from shoal.kernels.kv_quant.layout import AGEING, DECAY, NEWCOMER, SCALE_BYTES, STEP, ColdKV, Moves
 
 
@@ -100,16 +100,17 @@ def quantise_pages(source: PagedKV, cold: ColdKV, slot: int, first: int, count: 
         cold.pool[heads, places[heads, resident]] = records[heads, resident]
 
 
-def dequantise_pages(
-    hot: PagedKV, cold: ColdKV, slot: int, numbers: Tensor, first_hot: int, end: int, out: Tensor
-) -> None:
-    plain = hot.pool.index_select(2, hot.table[slot, numbers])
-    is_cold = (numbers > 0) & (numbers < first_hot)
-    if is_cold.any():
-        plain[:, :, is_cold] = read(cold, cold.table[slot, numbers[is_cold]]).to(plain.dtype)
-    positions = numbers[:, None] * PAGE_TOKENS + torch.arange(PAGE_TOKENS, device=out.device)
-    part = out[:, :, : len(numbers)]
-    part.copy_(torch.where(positions[..., None] < end, plain, part))
+def quantise_chunk(source: PagedKV, cold: ColdKV, batch: Batch) -> None:
+    _, rows, start, slot = batch.spans[0].tolist()
+    if count := (start + rows) // PAGE_TOKENS - start // PAGE_TOKENS:
+        quantise_pages(source, cold, slot, start // PAGE_TOKENS, count)
+
+
+def indexed_keys(cold: ColdKV, physical: Tensor) -> Tensor:
+    """Keys [heads, pages, 64, dim] as the key index has them, or would if there were one."""
+    if cold.keys is None:
+        return decode_keys(_encode_keys(read(cold, physical)[0], 4, cold), 4, cold)
+    return decode_keys(cold.keys[:, physical], 4, cold)
 
 
 def admit(cold: ColdKV, scores: Tensor, look_ahead: bool, traffic: Tensor, moves: Moves) -> None:

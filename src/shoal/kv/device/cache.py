@@ -11,7 +11,8 @@ from torch import Tensor
 from shoal.checkpoint.spec import ModelSpec
 from shoal.core import MAX_SPAN_ROWS, PAGE_TOKENS
 from shoal.kernels.backend import Backend
-from shoal.kernels.kv_quant.layout import ColdAttentionModes
+from shoal.kernels.batch import Batch
+from shoal.kernels.kv_quant.layout import ChunkPattern, ColdAttentionModes
 from shoal.kv.config import CacheConfig
 from shoal.kv.device.full import FullLayers
 from shoal.kv.device.layer import LayerCache
@@ -96,10 +97,13 @@ class KVCache:
         sliding = {window: rings.layers for window, rings in self._rings.items()}
         return self._in_layer_order({0: self.full.for_round(modes), **sliding})
 
-    def for_prefill(self, slot: int, start: int, end: int, fast: bool = False) -> list[LayerCache]:
-        """Each layer's cache for prefilling positions `start` to `end` of one sequence."""
-        sliding = {w: rings.for_prefill(slot, start, end) for w, rings in self._rings.items()}
-        return self._in_layer_order({0: self.full.for_prefill(slot, start, end, fast), **sliding})
+    def for_prefill(self, batch: Batch, pattern: ChunkPattern) -> list[LayerCache]:
+        """Each layer's cache for a chunk of one sequence.
+
+        The chunk's place is read on the device, so that a CUDA graph can be replayed at another.
+        """
+        sliding = {window: rings.for_prefill(batch) for window, rings in self._rings.items()}
+        return self._in_layer_order({0: self.full.for_prefill(batch, pattern), **sliding})
 
     def _in_layer_order(self, by_window: Mapping[int, Sequence[LayerCache]]) -> list[LayerCache]:
         layers = {window: iter(caches) for window, caches in by_window.items()}

@@ -78,7 +78,7 @@ class CalibratingCache(NamedTuple):
         self, ops: Backend, queries: Queries | RawQKV, spec: LayerSpec, batch: Batch
     ) -> Activations:
         # Page 0 is left out, because attention never reads it quantised.
-        keys = self.kv.pool[0, :, 1 : batch.rows // PAGE_TOKENS].float()
+        keys = self.kv.pool[0, :, self.kv.table[0, 1 : batch.rows // PAGE_TOKENS]].float()
         if isinstance(queries, Queries) and keys.numel():
             q = queries.heads[PAGE_TOKENS:].float().unflatten(1, (len(keys), -1))
             key_power = _mean_over_rope_pairs(

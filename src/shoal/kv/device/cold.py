@@ -45,8 +45,6 @@ class ColdStore:
         kv, pages, heads = config.kv, config.pool_pages, layers * kv_heads
         resident = min(kv.resident_pages or pages, pages)
         page_format = PageFormat(kv.bits, dim, ops.kv_type.itemsize)
-        # The 4-bit key index serves page selection. At 4 bits it is also the only copy of the keys.
-        indexed = kv.bits == 4 or kv.pattern.selects(config.context - 1)
         home = pool = blocks(resident, page_format.record_bytes)
         if resident < pages:
             home = pinned.host_bytes((heads, pages, page_format.record_bytes), device)
@@ -56,7 +54,7 @@ class ColdStore:
         self.all = ColdKV(
             page_format,
             torch.zeros(config.slots, table_pages, dtype=torch.int32, device=device),
-            blocks(pages, page_format.key_bytes(4)) if indexed else None,
+            blocks(pages, page_format.key_bytes(4)) if kv.is_indexed(config.context) else None,
             home,
             pool,
             places.repeat(heads, 1).to(device),

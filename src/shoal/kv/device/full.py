@@ -1,8 +1,4 @@
-"""The cache of full-attention layers: each slot's hot pages, over the shared cold pages.
-
-Prefill chunks end on a fixed grid of `chunk_tokens` positions. A cell is one interval of that grid,
-and a chunk is a whole cell unless the prompt starts or ends within it.
-"""
+"""The cache of full-attention layers: each slot's hot pages, over the shared cold pages."""
 
 from __future__ import annotations
 
@@ -12,21 +8,18 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from shoal.checkpoint.spec import LayerSpec, ModelSpec
 from shoal.core import PAGE_TOKENS
 from shoal.kernels.backend import Backend
 from shoal.kernels.batch import Activations, Batch, PagedKV, Queries, RawQKV, Ring
-from shoal.kernels.kv_quant.layout import ColdAttentionModes, ColdKV, SparsePattern
+from shoal.kernels.kv_quant.layout import ChunkPattern, ColdAttentionModes, ColdKV, SparsePattern
 from shoal.kv.config import CacheConfig
 from shoal.kv.device.cold import ColdStore
-from shoal.kv.device.rings import NewPool
-from shoal.kv.host import Selection, upload
+from shoal.kv.device.rings import NewPool, copy_along
+from shoal.kv.host import Selection
 from shoal.quant.matrix import cdiv
-
-# Prefill dequantises earlier pages a slab at a time. These are the slabs' sizes, in cells. There
-# are few, because cuDNN builds an attention plan for each size.
-SLAB_CHUNKS = (4, 2, 1)
 
 
 class PagedRoundCache(NamedTuple):
@@ -43,55 +36,32 @@ class PagedRoundCache(NamedTuple):
         return ops.attend_paged(queries, self.kv, self.cold, self.pattern, self.modes, batch)
 
 
-class PrefillChunk(NamedTuple):
-    """The pages that one prefill chunk reads and writes, by their number in the sequence."""
-
-    slot: int
-    start: int
-    end: int
-    first_page: int  # the first page of the chunk's cell
-    first_hot: int  # earlier pages, apart from page 0, are read from their quantised copies
-    slabs: Sequence[Tensor]  # the pages before the cell that the chunk attends to
-    resumed: Tensor  # the cell's pages that an earlier chunk or request wrote
-    copy_back: Tensor  # [2, pages]: pages of the scratch, and the hot pages to copy them to
-
-
 @dataclass(frozen=True)
 class PagedPrefillCache:
     """A full-attention layer's cache for a prefill chunk.
 
-    The chunk writes its keys and values to a scratch that all layers share. After attention, its
-    whole pages are quantised from there, and its last pages are copied to the slot's hot pages.
+    The chunk writes its keys and values to a scratch that all layers share, and the slot's hot
+    pages join them there. After attention, the chunk's whole pages are quantised from the scratch,
+    and its last pages are copied to the hot ones.
     """
 
     kv: PagedKV
     hot: PagedKV
     cold: ColdKV
-    chunk: PrefillChunk
+    pattern: ChunkPattern
+    copy_in: Tensor  # [2, tokens]: tokens of the hot pool, and their places in the scratch
+    copy_back: Tensor  # [2, pages]: pages of the scratch, and the hot pages to copy them to
 
     def attend(
         self, ops: Backend, queries: Queries | RawQKV, spec: LayerSpec, batch: Batch
     ) -> Activations:
-        scratch, hot, cold, chunk = self.kv, self.hot, self.cold, self.chunk
+        scratch, hot = self.kv, self.hot
         if isinstance(queries, RawQKV):
             queries = ops.rope(queries, batch, scratch)
-        earlier, (_, kv_heads, _, *page) = None, scratch.pool.shape
-        for numbers in chunk.slabs:
-            slab = scratch.pool.new_empty(2, kv_heads, len(numbers), *page)
-            ops.dequantise_pages(hot, cold, chunk.slot, numbers, chunk.first_hot, chunk.start, slab)
-            earlier = ops.attend_slab(queries.heads, slab, earlier)
-            del slab
-        if len(chunk.resumed):
-            ops.dequantise_pages(
-                hot, cold, chunk.slot, chunk.resumed, chunk.first_hot, chunk.start, scratch.pool
-            )
-        attended = ops.attend_onward(queries, scratch, chunk.first_page, earlier, batch)
-        first, last = chunk.start // PAGE_TOKENS, chunk.end // PAGE_TOKENS
-        if last > first:
-            ops.quantise_pages(scratch, cold, chunk.slot, first, last - first)
-        hot.pool.index_copy_(
-            2, chunk.copy_back[1], scratch.pool.index_select(2, chunk.copy_back[0])
-        )
+        copy_along(hot.pool.flatten(2, 3), scratch.pool.flatten(2, 3), self.copy_in)
+        attended = ops.attend_prefill(queries, scratch, self.cold, self.pattern, batch)
+        ops.quantise_chunk(scratch, self.cold, batch)
+        copy_along(scratch.pool, hot.pool, self.copy_back)
         return attended
 
 
@@ -110,7 +80,7 @@ class FullLayers:
         device: torch.device,
     ) -> None:  # fmt: skip
         self._ops, self._kv, self._device = ops, config.kv, device
-        self._pattern, self._chunk_pages = self._kv.pattern, cdiv(config.chunk_tokens, PAGE_TOKENS)
+        self._pattern = self._kv.pattern
         self.cold = ColdStore(layers, spec.kv_heads, spec.head_dim, config, ops, device)
         table_pages, ring = cdiv(config.context, PAGE_TOKENS), self._pattern.tail + 1
         pages = [0, *(1 + number % ring for number in range(1, table_pages))]
@@ -120,8 +90,11 @@ class FullLayers:
         shape = (layers, 2, spec.kv_heads, config.slots * (1 + ring), PAGE_TOKENS, spec.head_dim)
         self._hot = PagedKV(pools.view(shape), table)
         self._layers = [PagedKV(pool, table, Ring(0, ring, True)) for pool in self._hot.pool]
-        in_order = torch.arange(self._chunk_pages, dtype=torch.int32).repeat(config.slots, 1)
-        self._scratch = PagedKV(new_pool(self._chunk_pages if layers else 0), in_order.to(device))
+        # The scratch has page 0, a ring for the other hot pages and a chunk, and one spare page.
+        near = self._pattern.tail + cdiv(config.chunk_tokens, PAGE_TOKENS)
+        near_pages = [0, *(1 + number % near for number in range(1, table_pages))]
+        near_table = torch.tensor(near_pages, dtype=torch.int32).repeat(config.slots, 1)
+        self._scratch = PagedKV(new_pool(near + 2 if layers else 0), near_table.to(device))
 
     @property
     def hot_bytes(self) -> int:
@@ -131,23 +104,25 @@ class FullLayers:
         layers = zip(self._layers, self.cold.layers, strict=True)
         return [PagedRoundCache(hot, cold, self._pattern, modes) for hot, cold in layers]
 
-    def for_prefill(self, slot: int, start: int, end: int, fast: bool) -> list[PagedPrefillCache]:
-        """With `fast`, the chunk attends only to page 0 and the latest pages before its cell."""
-        start_page, last = start // PAGE_TOKENS, (end - 1) // PAGE_TOKENS
-        first = start_page // self._chunk_pages * self._chunk_pages
-        assert last < first + self._chunk_pages, "a chunk must not cross the prefill grid"
-        numbers = torch.arange(cdiv(start, PAGE_TOKENS), dtype=torch.int32, device=self._device)
-        earlier, budget = numbers[:first], self._kv.fast_tokens // PAGE_TOKENS
-        if fast and first > budget:
-            earlier = torch.cat([earlier[:1], earlier[1 - budget :]])
-        kept = [n for n in range(start_page, last + 1) if n == 0 or n >= last - self._pattern.tail]
-        copy_back = [*(n - first for n in kept), *self._hot_pages(slot, kept)]
-        chunk = PrefillChunk(
-            slot, start, end, first, start_page - self._pattern.tail + 1, self._slabs(earlier),
-            numbers[first:], upload(copy_back, torch.int64, self._device).view(2, -1),
-        )  # fmt: skip
+    def for_prefill(self, batch: Batch, pattern: ChunkPattern) -> list[PagedPrefillCache]:
+        if not self._layers:
+            return []
+        _, rows, start, slot = batch.spans.long().unbind(1)
+        tables = torch.stack([self._hot.table[slot][0], self._scratch.table[0]]).long()
+        first, last = start // PAGE_TOKENS, (start + rows - 1) // PAGE_TOKENS
+        back = torch.arange(pattern.tail + 1, device=self._device)
+
+        # The chunk's first page may hold its own keys already, so only earlier tokens are copied
+        # in. The others go to the spare page, which keeps the list's length the same at any start.
+        numbers = pad((first - back[:-1]).clamp(min=0), (1, 0))[:, None]
+        offsets = torch.arange(PAGE_TOKENS, device=self._device)
+        hot, near = tables[:, numbers]
+        spare = self._scratch.pool.shape[2] - 1
+        near = torch.where(numbers * PAGE_TOKENS + offsets < start, near, spare)
+        copy_in = (torch.stack([hot.expand_as(near), near]) * PAGE_TOKENS + offsets).flatten(1)
+        copy_back = tables[:, pad((last - back).maximum(first), (1, 0))].flip(0)
         return [
-            PagedPrefillCache(self._scratch, hot, cold, chunk)
+            PagedPrefillCache(self._scratch, hot, cold, pattern, copy_in, copy_back)
             for hot, cold in zip(self._layers, self.cold.layers, strict=True)
         ]
 
@@ -188,12 +163,3 @@ class FullLayers:
         """Where these pages of a slot's sequence lie in the pool of hot pages."""
         ring = self._pattern.tail + 1
         return [slot * (1 + ring) + (number and 1 + number % ring) for number in numbers]
-
-    def _slabs(self, numbers: Tensor) -> list[Tensor]:
-        """Split page numbers into slabs of the sizes in `SLAB_CHUNKS`, and a remainder."""
-        slabs = []
-        for size in (chunks * self._chunk_pages for chunks in SLAB_CHUNKS):
-            while len(numbers) >= size:
-                slabs.append(numbers[:size])
-                numbers = numbers[size:]
-        return [*slabs, numbers] if len(numbers) else slabs

@@ -19,6 +19,14 @@ NewPool = Callable[[int], Tensor]
 """Allocates a pool with this many pages."""
 
 
+def copy_along(source: Tensor, to: Tensor, places: Tensor) -> None:
+    """Copy entries `places[0]` of the source's third axis to entries `places[1]` of the other's."""
+    # PyTorch moves one element a thread, so wide elements go quicker.
+    to.view(torch.int64).index_copy_(
+        2, places[1], source.view(torch.int64).index_select(2, places[0])
+    )
+
+
 class RingCache(NamedTuple):
     """A sliding-window layer's cache for one pass."""
 
@@ -36,9 +44,7 @@ class RingCache(NamedTuple):
     def settle(self) -> None:
         """After a prefill chunk, copy its last pages from the shared scratch into the ring."""
         if self.copy_back is not None:
-            self.kv.pool.index_copy_(
-                2, self.copy_back[1], self.kv.pool.index_select(2, self.copy_back[0])
-            )
+            copy_along(self.kv.pool, self.kv.pool, self.copy_back)
 
 
 class Rings:
@@ -59,7 +65,7 @@ class Rings:
         self._first_scratch = layers * slots * self.ring_pages
         self.pool = new_pool(self._first_scratch + cdiv(scratch_tokens, PAGE_TOKENS))
         self._tables = torch.arange(self._first_scratch, dtype=torch.int32).view(layers, slots, -1)
-        tables = self._tables.to(self.pool.device)
+        tables = self._device_tables = self._tables.to(self.pool.device)
         rings = (Ring(layer * slots * self.ring_pages, self.ring_pages) for layer in range(layers))
         self.layers = [
             RingCache(PagedKV(self.pool, *each)) for each in zip(tables, rings, strict=True)
@@ -70,22 +76,22 @@ class Rings:
         numbers = torch.arange(max(0, pages - self._window_pages), pages) % self.ring_pages
         return Selection([self.pool], self._tables[:, slot, numbers].flatten().tolist())
 
-    def for_prefill(self, slot: int, start: int, end: int) -> list[RingCache]:
+    def for_prefill(self, batch: Batch) -> list[RingCache]:
         """Each layer's cache for a prefill chunk, which may be longer than the ring.
 
         The page tables list the ring's pages up to the chunk's first, and scratch pages after it.
         """
-        first, last = start // PAGE_TOKENS, (end - 1) // PAGE_TOKENS
-        numbers = torch.arange(first - self.ring_pages + 1, last + 1)
-        in_ring = self._tables[:, :, numbers % self.ring_pages]
-        in_scratch = (self._first_scratch + numbers - first - 1).int()
-        tables = torch.where(numbers > first, in_scratch, in_ring).roll(int(numbers[0]), 2)
-        kept = slice(max(self.ring_pages, len(numbers) - self.ring_pages), None)
-        ring_pages_kept = in_ring[:, slot, kept]
-        copies = torch.stack([in_scratch[kept].expand_as(ring_pages_kept), ring_pages_kept], 1)
+        _, rows, start, slot = batch.spans.unbind(1)
+        first, last = start // PAGE_TOKENS, (start + rows - 1) // PAGE_TOKENS
+        new_pages, oldest = cdiv(batch.rows, PAGE_TOKENS), first - self.ring_pages + 1
+        columns = torch.arange(self.ring_pages + new_pages, dtype=torch.int32, device=start.device)
+        numbers = oldest + (columns - oldest) % len(columns)
+        in_ring = self._device_tables[:, :, numbers % self.ring_pages]
+        tables = torch.where(numbers > first, self._first_scratch + numbers - first - 1, in_ring)
+        # Where the chunk has fewer new pages, its first page is copied onto itself.
+        kept = (last - columns[: min(new_pages, self.ring_pages)]).maximum(first) % len(columns)
+        copies = torch.stack([tables[:, slot, kept], in_ring[:, slot, kept]], 1).long()
         return [
-            RingCache(PagedKV(self.pool, table), copy_back if last > first else None)
-            for table, copy_back in zip(
-                tables.to(self.pool.device), copies.long().to(self.pool.device), strict=True
-            )
+            RingCache(PagedKV(self.pool, table), copy_back)
+            for table, copy_back in zip(tables.contiguous(), copies, strict=True)
         ]
