@@ -7,11 +7,12 @@ import torch
 from torch.distributions import Categorical, kl_divergence
 
 from shoal.bench import recall
-from shoal.bench.haystacks import KINDS, Haystacks
-from shoal.bench.recall import distributions, likeliest
+from shoal.bench.haystacks import KINDS, MID_PROMPT, Haystacks
+from shoal.bench.recall import distributions, likeliest, predictions
 from shoal.cli import main
 from shoal.engine import startup
 from shoal.engine.runner import Runner
+from shoal.kv.config import EXACT_TOKENS
 from shoal.models.opening import open_model
 from shoal.text.tokenizer import Tokenizer
 from tests.builders.folders import write_llama
@@ -96,6 +97,68 @@ def test_a_fact_is_found_only_with_every_digit_whatever_the_other_words(haystack
     assert recall.evaluate(None, tasks).found == [False, True]
 
 
+@pytest.mark.parametrize("length", [4096, 32768])
+def test_mid_prompt_answers_lie_far_from_their_facts_and_before_the_exact_end(
+    haystacks, tokenizer, length
+):
+    prompt, answers, kl_positions = haystacks.mid_prompt(length, seed=0)
+    text = tokenizer.decode(prompt)
+    assert len(prompt) == length and prompt != haystacks.mid_prompt(length, seed=1).prompt
+    assert text.count("The secret code for") == 2 * len(answers) >= 12
+    for fact, digits in answers:
+        assert text.count(f"{fact.name} is") == text.count(fact.sentence) == 2
+        assert tokenizer.decode(prompt[i] for i in digits) == str(fact.code)
+        assert tokenizer.decode(prompt[: digits[0]]).count(fact.sentence) == 1
+        assert fact.sentence not in tokenizer.decode(prompt[digits[0] - length // 8 : digits[0]])
+        assert digits[-1] < length - EXACT_TOKENS - 64
+        assert not set(digits) & set(kl_positions)
+    assert len(kl_positions) == 192 and kl_positions[-1] < length - EXACT_TOKENS - 64
+
+
+def test_predictions_across_chunks_match_transformers(model):
+    prompt, positions = random_tokens(700), [1, 128, 129, 512, 513, 699]
+    prompt[-1] = reference_logprobs(model, prompt)[-2].argmax().item()
+    expected = reference_logprobs(model, prompt)[:-1]
+    with started(model, "cpu", context=1024) as engine:
+        predicted, logprobs = predictions(engine, prompt, positions)
+    torch.testing.assert_close(logprobs, expected[[i - 1 for i in positions]], rtol=0, atol=1e-3)
+    assert predicted == [False, *(expected.argmax(1) == torch.tensor(prompt[1:])).tolist()]
+
+
+def test_mid_prompt_facts_need_every_digit_and_are_counted_apart(haystacks, monkeypatch):
+    tasks = recall.make_tasks(haystacks, 4096, [MID_PROMPT], [0.5], trials=1, passages=0)
+    first, second, *rest = tasks.mid_prompts[0].answers
+
+    def results(right):
+        outcome = [i in right for i in range(4096)], torch.zeros(1, 1)
+        monkeypatch.setattr(recall, "predictions", Mock(return_value=outcome))
+        return recall.evaluate(None, tasks)
+
+    exact = results(first.digits + second.digits)
+    row = recall.score(tasks, results(first.digits[1:] + second.digits), exact)
+    middle = recall.totals([row, row])["mid_prompt"]
+    assert (middle["asked"], middle["found"], middle["kept_share"]) == (2 * (2 + len(rest)), 2, 0.5)
+    assert row["asked"] == 0
+
+
+def test_the_mid_prompt_test_sees_a_fast_prefill(model, tmp_path, capsys):
+    saved, drawn = tmp_path / "recall.json", tmp_path / "recall.svg"
+    flags = "--context 4k --lengths 4k --kinds mid-prompt --passages 0 --kv-bits 16"
+    compare = [
+        "--compare",
+        "--attend recent:1/8",
+        "--compare",
+        "--attend recent:1/8 --prefill fast",
+    ]
+    assert bench(model, *flags.split(), *compare, "--json", saved) == 0
+    _, whole, fast = (run["mid_prompt"] for run in json.loads(saved.read_text())["runs"])
+    assert whole["kl"] < 1e-6 and fast["kl"] > 1e-4
+    shown = capsys.readouterr().out
+    assert f"{fast['kl']:.4f}" in shown and "in the reply" not in shown
+    assert shoal("bench", "chart", saved, "--charts", drawn) == 0
+    assert "mid-prompt: depth" in drawn.read_text()
+
+
 def test_each_haystack_is_read_cold_once_for_all_its_facts(model, haystacks):
     [needle] = haystacks.needles("several", 256, [0.25, 0.75], seed=0)
     with started(model, "cpu") as engine:
@@ -153,6 +216,7 @@ def test_each_setting_is_loaded_alone_and_compared_with_one_reference(model, tmp
         (["--compare", "--attend 1/8"], "at 512 tokens, --attend is '64'"),
         (["--compare", "--attend 1/0"], "--attend is '1/0'"),
         (["--kinds", "one,two"], "Use any of one,several,distractors"),
+        (["--kinds", "mid-prompt"], "need 4,096 tokens, and one of --lengths is 512"),
         (["--depths", "11"], "at most 10"),
         (["--kinds", "distractors", "--depths", "10"], "leaves no haystack"),
         (["--lengths", "2k"], "Raise --context"),

@@ -1,13 +1,15 @@
 """`shoal bench recall`: what approximate attention costs in lost facts and in KL divergence.
 
-Replies are teacher-forced through decode rounds. Scoring them would use prefill, which never
-selects pages, and so would not measure the approximation.
+Replies are teacher-forced through decode rounds, to measure what decoding loses. They follow the
+prompt's end, which even a fast prefill reads exactly. So to measure what prefill loses, other
+prompts hold questions and answers in their middle, and are scored.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,7 +18,15 @@ import torch
 from torch import Tensor
 
 from shoal.bench import reports
-from shoal.bench.haystacks import Haystacks, NeedleTask, Passage
+from shoal.bench.haystacks import (
+    MID_PROMPT,
+    MIN_MID_PROMPT_TOKENS,
+    Fact,
+    Haystacks,
+    MidPromptTask,
+    NeedleTask,
+    Passage,
+)
 from shoal.bench.timing import forget_prefixes, timed_run, without_graphs
 from shoal.config import SamplingParams, Settings
 from shoal.core import DraftBlock, Request, TokenLogprobs
@@ -40,11 +50,13 @@ class RecallTasks(NamedTuple):
     length: int
     needles: list[NeedleTask]
     passages: list[Passage]
+    mid_prompts: Sequence[MidPromptTask] = ()
 
 
 class RecallResults(NamedTuple):
     found: list[bool]  # for each fact of each needle task
     logprobs: list[Tensor]  # for each passage: [tokens, vocab]
+    mid_prompt: RecallResults | None = None  # the same, for each answer and each mid-prompt task
 
 
 def make_tasks(
@@ -54,11 +66,16 @@ def make_tasks(
     needles = [
         needle
         for kind in kinds
+        if kind != MID_PROMPT
         for seed in range(trials)
         for needle in haystacks.needles(kind, length, depths, seed)
     ]
+    mid_prompts = trials if MID_PROMPT in kinds and length >= MIN_MID_PROMPT_TOKENS else 0
     return RecallTasks(
-        length, needles, [haystacks.passage(length, seed) for seed in range(passages)]
+        length,
+        needles,
+        [haystacks.passage(length, seed) for seed in range(passages)],
+        [haystacks.mid_prompt(length, seed) for seed in range(mid_prompts)],
     )
 
 
@@ -66,7 +83,9 @@ def evaluate(
     engine: Engine, tasks: RecallTasks, done: Callable[[int, int], None] = lambda *_: None
 ) -> RecallResults:
     """Run the tasks. A fact is found if the model's likeliest tokens spell its whole code."""
-    results, total = RecallResults([], []), len(tasks.needles) + len(tasks.passages)
+    middle = RecallResults([], [])
+    results, replied = RecallResults([], [], middle), len(tasks.needles) + len(tasks.passages)
+    total = replied + len(tasks.mid_prompts)
     for count, needle in enumerate(tasks.needles):
         done(count, total)
         forget_prefixes(engine)  # two haystacks may start alike, and none may reuse another
@@ -76,6 +95,12 @@ def evaluate(
     for count, passage in enumerate(tasks.passages, len(tasks.needles)):
         done(count, total)
         results.logprobs.append(distributions(engine, *passage))
+    for count, task in enumerate(tasks.mid_prompts, replied):
+        done(count, total)
+        predicted, logprobs = predictions(engine, task.prompt, task.kl_positions)
+        for _, digits in task.answers:
+            middle.found.append(bool(digits) and all(predicted[i] for i in digits))
+        middle.logprobs.append(logprobs)
     done(total, total)
     return results
 
@@ -83,6 +108,17 @@ def evaluate(
 def score(tasks: RecallTasks, results: RecallResults, exact: RecallResults) -> dict[str, Any]:
     """Compare results with those of exact attention. KL is KL(exact || these), in nats."""
     asked = [(needle.kind, each.fact) for needle in tasks.needles for each in needle.questions]
+    row = {"length": tasks.length, **_compare(asked, results, exact)}
+    if tasks.mid_prompts:
+        assert results.mid_prompt and exact.mid_prompt
+        asked = [(MID_PROMPT, each.fact) for task in tasks.mid_prompts for each in task.answers]
+        row["mid_prompt"] = _compare(asked, results.mid_prompt, exact.mid_prompt)
+    return row
+
+
+def _compare(
+    asked: Sequence[tuple[str, Fact]], results: RecallResults, exact: RecallResults
+) -> dict[str, Any]:
     facts = [
         {"kind": kind, "depth": fact.depth, "found": found, "exact_found": exact_found}
         for (kind, fact), found, exact_found in zip(asked, results.found, exact.found, strict=True)
@@ -96,8 +132,8 @@ def score(tasks: RecallTasks, results: RecallResults, exact: RecallResults) -> d
         }
         for p, q in pairs
     ]
-    row = {"length": tasks.length, "facts": facts, "passages": passages}
-    return {"length": tasks.length, **totals([row]), **row}
+    row = {"facts": facts, "passages": passages}
+    return {**totals([row]), **row}
 
 
 def totals(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -106,6 +142,7 @@ def totals(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
     passages = [passage for row in rows for passage in row["passages"]]
     exact_found = sum(fact["exact_found"] for fact in facts)
     kept = sum(fact["found"] and fact["exact_found"] for fact in facts)
+    middles = [row["mid_prompt"] for row in rows if "mid_prompt" in row]
     return {
         "asked": len(facts),
         "found": sum(fact["found"] for fact in facts),
@@ -116,6 +153,7 @@ def totals(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
             name: sum(passage[name] for passage in passages) / len(passages) if passages else None
             for name in ("kl", "top1")
         },
+        **({"mid_prompt": totals(middles)} if middles else {}),
     }
 
 
@@ -156,23 +194,46 @@ def likeliest(engine: Engine, prompt: Sequence[int], reply: Sequence[int]) -> li
 
 def distributions(engine: Engine, prompt: Sequence[int], reply: Sequence[int]) -> Tensor:
     """The model's log-probabilities at each position of the reply: [reply, vocab], on the CPU."""
-    runner, rows = engine.runner, []
-    logits = runner.target.logits
+    keeping = _keeping_logprobs(engine, range(len(reply)), len(reply))
+    with keeping as rows, without_graphs(engine.runner):
+        _force(engine, prompt, reply, alternatives=0, reuse=False)
+    return torch.cat(rows)
+
+
+def predictions(
+    engine: Engine, prompt: Sequence[int], positions: Sequence[int]
+) -> tuple[list[bool], Tensor]:
+    """Score a prompt, which reads it as prefill does.
+
+    Gives whether each token was the model's likeliest, and the log-probabilities with which it
+    predicted those at `positions`: [positions, vocab], on the CPU.
+    """
+    with _keeping_logprobs(engine, [i - 1 for i in positions], len(prompt) - 1) as rows:
+        scored = timed_run(engine, Request.scoring(prompt, alternatives=1)).logprobs
+    hits = [entry.top[0][0] == token for entry, token in zip(scored, prompt[1:], strict=True)]
+    return [False, *hits], torch.cat(rows)
+
+
+@contextmanager
+def _keeping_logprobs(engine: Engine, wanted: Sequence[int], total: int) -> Iterator[list[Tensor]]:
+    """Of the next `total` rows of logits that the model computes, collect the `wanted` ones."""
+    target, kept, seen = engine.runner.target, list[Tensor](), 0
+    logits = target.logits
 
     def keeping(states: Activations) -> Tensor:
+        nonlocal seen
         computed = logits(states)
-        rows.append(computed.log_softmax(1, dtype=torch.float32).cpu())
+        if rows := [row - seen for row in wanted if seen <= row < seen + len(computed)]:
+            kept.append(computed[rows].log_softmax(1, dtype=torch.float32).cpu())
+        seen += len(computed)
         return computed
 
-    vars(runner.target)["logits"] = keeping
+    vars(target)["logits"] = keeping
     try:
-        with without_graphs(runner):
-            _force(engine, prompt, reply, alternatives=0, reuse=False)
+        yield kept
     finally:
-        del vars(runner.target)["logits"]
-    kept = torch.cat(rows)
-    assert len(kept) == len(reply)
-    return kept
+        del vars(target)["logits"]
+    assert seen == total
 
 
 def _force(
@@ -214,8 +275,23 @@ def settings_at(settings: Settings, flags: dict[str, str], length: int) -> Setti
 
 
 def show(report: dict[str, Any]) -> None:
+    runs, exact = report["runs"], report["runs"][0]
+    if exact["asked"] or exact["kl"] is not None:
+        _show_part("in the reply", runs)
+    if "mid_prompt" in exact:
+        _show_part("in mid-prompt", [_mid_prompt_part(run) for run in runs])
+
+
+def _mid_prompt_part(run: dict[str, Any]) -> dict[str, Any]:
+    """A run's mid-prompt figures, in the layout of a run."""
+    rows = [row for row in run["lengths"] if "mid_prompt" in row]
+    lengths = [{"length": row["length"], **row["mid_prompt"]} for row in rows]
+    return {"label": run["label"], "lengths": lengths, **totals(lengths)}
+
+
+def _show_part(title: str, runs: Sequence[dict[str, Any]]) -> None:
     rows = []
-    for run in report["runs"]:
+    for run in runs:
         parts = [(f"{row['length']:,}", row) for row in run["lengths"]]
         parts += [("all", run)] if len(parts) > 1 else []
         for index, (length, row) in enumerate(parts):
@@ -228,8 +304,8 @@ def show(report: dict[str, Any]) -> None:
                 "-" if row["kl"] is None else f"{row['kl']:.4f}",
                 reports.percent(row["top1"]),
             ])  # fmt: skip
-    reports.show_table(["", "tokens", "facts", "of exact's", "%", "KL", "% top-1"], rows)
-    if not report["runs"][0]["found"]:
+    reports.show_table([title, "tokens", "facts", "of exact's", "%", "KL", "% top-1"], rows)
+    if not runs[0]["found"]:
         print("Exact attention found no fact, so only KL and top-1 say anything.")
 
 
@@ -239,25 +315,33 @@ def draw(reports: Sequence[dict[str, Any]], path: Path) -> None:
     from matplotlib.ticker import PercentFormatter
 
     runs = [run for report in reports for run in report["runs"]]
-    facts = [fact for run in runs for row in run["lengths"] for fact in row["facts"]]
+    facts = [fact for run in runs for row in run["lengths"] for fact in _charted_facts(row)]
     kinds = list(dict.fromkeys(fact["kind"] for fact in facts))
-    depths = sorted({fact["depth"] for fact in facts})
+    depths = {kind: sorted({f["depth"] for f in facts if f["kind"] == kind}) for kind in kinds}
     lengths = sorted({row["length"] for run in runs for row in run["lengths"]})
-    width, height = max(2.4, 0.7 * len(lengths)), 0.7 + 0.3 * len(depths)
+    width, height = max(2.4, 0.7 * len(lengths)), 0.7 + 0.3 * max(map(len, depths.values()))
     figure = Figure(
         figsize=(1.5 + width * len(runs), 1 + height * len(kinds)), layout="constrained"
     )
-    grid = figure.subplots(len(kinds), len(runs), sharex=True, sharey=True, squeeze=False)
+    grid = figure.subplots(len(kinds), len(runs), sharex=True, sharey="row", squeeze=False)
     for kind, panels in zip(kinds, grid, strict=True):
         for run, panel in zip(runs, panels, strict=True):
-            image = _heat_map(panel, run, kind, depths, lengths)
+            image = _heat_map(panel, run, kind, depths[kind], lengths)
         panels[0].set_ylabel(f"{kind}: depth")
     for run, top, bottom in zip(runs, grid[0], grid[-1], strict=True):
         kl = "" if run["kl"] is None else f"\nKL {run['kl']:.4f}"
+        if "mid_prompt" in run:
+            kl += f"\nKL in mid-prompt {run['mid_prompt']['kl']:.4f}"
         top.set_title(run["label"].replace(" --", "\n--") + kl, fontsize=10)
         bottom.set_xlabel("tokens of context")
     figure.colorbar(image, ax=grid, format=PercentFormatter(1), label="facts found", aspect=40)
     figure.savefig(path, dpi=150)
+
+
+def _charted_facts(row: dict[str, Any]) -> list[dict[str, Any]]:
+    """A length's facts. Mid-prompt ones lie at random depths, so they are put in tenths."""
+    middle = row["mid_prompt"]["facts"] if "mid_prompt" in row else []
+    return [*row["facts"], *(f | {"depth": (int(10 * f["depth"]) + 0.5) / 10} for f in middle)]
 
 
 def _heat_map(
@@ -265,7 +349,7 @@ def _heat_map(
 ) -> AxesImage:
     cells: dict[tuple[int, int], list[bool]] = {}
     for row in run["lengths"]:
-        for fact in (fact for fact in row["facts"] if fact["kind"] == kind):
+        for fact in (fact for fact in _charted_facts(row) if fact["kind"] == kind):
             place = depths.index(fact["depth"]), lengths.index(row["length"])
             cells.setdefault(place, []).append(fact["found"])
     fractions = [[float("nan")] * len(lengths) for _ in depths]

@@ -42,10 +42,16 @@ def recall(
         str, typer.Option(help="Tokens of context. Those beyond the model's are skipped.")
     ] = "4k,8k,64k",
     kinds: Annotated[
-        str, typer.Option(help="Kinds of needle test to run.")
-    ] = "one,several,distractors",
+        str,
+        typer.Option(
+            help="Kinds of needle test to run. mid-prompt tests prefill, from 4k tokens up; "
+            "the others test decoding."
+        ),
+    ] = "one,several,distractors,mid-prompt",
     depths: Annotated[int, typer.Option(min=1, help="Evenly spaced places for facts.")] = 5,
-    trials: Annotated[int, typer.Option(min=1, help="Facts of each kind at each depth.")] = 2,
+    trials: Annotated[
+        int, typer.Option(min=1, help="Facts of each kind at each depth; for mid-prompt, prompts.")
+    ] = 2,
     passages: Annotated[int, typer.Option(min=0, help="Texts for KL at each length.")] = 4,
     json_file: JsonFile = None,
     charts: ChartFile = None,
@@ -65,8 +71,14 @@ def recall(
 
     wanted = reports.parse_lengths(lengths, shortest=256)
     chosen_kinds = list(dict.fromkeys(kind.strip() for kind in kinds.split(",")))
-    if not set(chosen_kinds) <= set(haystacks.KINDS):
-        raise ShoalError(f"--kinds is {kinds!r}. Use any of {','.join(haystacks.KINDS)}.")
+    known = (*haystacks.KINDS, haystacks.MID_PROMPT)
+    if not set(chosen_kinds) <= set(known):
+        raise ShoalError(f"--kinds is {kinds!r}. Use any of {','.join(known)}.")
+    if haystacks.MID_PROMPT in chosen_kinds and wanted[0] < haystacks.MIN_MID_PROMPT_TOKENS:
+        needs = f"Mid-prompt questions need {haystacks.MIN_MID_PROMPT_TOKENS:,} tokens"
+        if len(chosen_kinds) == 1:
+            raise ShoalError(f"{needs}, and one of --lengths is {wanted[0]:,}. Raise it.")
+        note(f"{needs}, so shorter lengths go without.")
     if depths > haystacks.MAX_DEPTHS:
         raise ShoalError(f"--depths is {depths}. Use at most {haystacks.MAX_DEPTHS}.")
     variants = [reports.kv_flags(settings) | parse_flags(text) for text in compare or [""]]
@@ -106,7 +118,11 @@ def recall(
             run["lengths"].append({"engine": summary, **row})
             run |= totals(run["lengths"])
             reports.save(report, json_file)
-            note(f"{label} at {tasks.length:,} tokens: {row['found']} of {row['asked']} facts")
+            parts = {"facts": row, "in mid-prompt": row.get("mid_prompt", {})}
+            counts = [
+                f"{p['found']} of {p['asked']} {n}" for n, p in parts.items() if p.get("asked")
+            ]
+            note(f"{label} at {tasks.length:,} tokens: {', '.join(counts)}")
     show(report)
     if charts:
         draw([report], charts)
