@@ -14,6 +14,7 @@ from shoal.cli.bench import (
     experts,
     limits,
     load,
+    prefill,
     profile,
     recall,
     routing,
@@ -24,6 +25,7 @@ bench = typer.Typer()
 bench.callback(invoke_without_command=True)(speed.speed)
 bench.command()(accept.accept)
 bench.command()(context.context)
+bench.command()(prefill.prefill)
 bench.command()(profile.profile)
 bench.command()(experts.experts)
 bench.command()(agent.agent)
