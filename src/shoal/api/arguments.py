@@ -79,6 +79,8 @@ def name_prompt(error: Exception, index: int, count: int) -> None:
 def read_prompt(prompt: Any) -> Prompt:
     if isinstance(prompt, str):
         return prompt
+    if _is_plain_ids(prompt):
+        return list(prompt)
     if not _is_ids(prompt):
         raise ShoalError(
             f"The prompt is {prompt!r:.60}. Give text or a list of token ids; "
@@ -192,4 +194,11 @@ def _from_array(value: Any) -> Any:
 
 def _is_ids(value: Any) -> bool:
     value = _from_array(value)
-    return is_list(value) and all(type(_from_array(token)) is int for token in value)
+    return _is_plain_ids(value) or (
+        is_list(value) and all(type(_from_array(token)) is int for token in value)
+    )
+
+
+def _is_plain_ids(value: Any) -> bool:
+    """The usual case, without a Python call for each of a long conversation's tokens."""
+    return isinstance(value, list) and set(map(type, value)) <= {int}

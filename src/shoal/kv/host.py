@@ -9,19 +9,20 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from shoal.kv import pinned
 from shoal.quant.matrix import cdiv
 
 _BATCH_BYTES = 16 * 2**20
 # Device memory for copies: one batch of pages, and a buffer to gather them through.
 STAGING_BYTES = 2 * _BATCH_BYTES
-_SLAB_BYTES = 64 * 2**20  # a power of two, since PyTorch rounds pinned allocations up to one
-_SLABS_AHEAD = 4
+# While the driver pins memory, no kernel can be launched. A slab this small takes a millisecond.
+_SLAB_BYTES = 8 * 2**20
+_BYTES_AHEAD = 512 * 2**20  # a few snapshots of Laguna
 
 
 class Selection(NamedTuple):
@@ -47,15 +48,14 @@ def upload(values: Sequence[int], dtype: torch.dtype, device: torch.device) -> T
 class HostStore:
     """Equal blocks of host RAM, addressed by number.
 
-    Pinning memory is slow, so a thread allocates it a slab at a time, a few slabs ahead of need.
+    Pinning memory is slow, so a thread allocates it a slab at a time, ahead of need.
     """
 
     def __init__(self, max_bytes: int, block_bytes: int, device: torch.device) -> None:
         self._block_bytes, self._device = block_bytes, device
         # Only whole slabs are used, so a small limit gets small slabs and wastes little.
-        small = 1 << max(0, max_bytes.bit_length() - 4)
-        self._slab_bytes = max(min(_SLAB_BYTES, small), 1 << (block_bytes - 1).bit_length())
-        self._slab_blocks = self._slab_bytes // block_bytes
+        self._slab_blocks = max(min(_SLAB_BYTES, max_bytes // 16) // block_bytes, 1)
+        self._slab_bytes = self._slab_blocks * block_bytes
         self.blocks = max_bytes // self._slab_bytes * self._slab_blocks
         self._allocator = ThreadPoolExecutor(1, "host store")
         self._slabs: list[Future[Tensor]] = []
@@ -144,10 +144,12 @@ class HostStore:
                 first = end
 
     def _slab(self, number: int) -> Tensor:
-        wanted = min(number + 1 + _SLABS_AHEAD, self.blocks // self._slab_blocks)
+        wanted = min(
+            number + 1 + cdiv(_BYTES_AHEAD, self._slab_bytes), self.blocks // self._slab_blocks
+        )
         with self._growing:  # the disk tier's threads call this too
             while len(self._slabs) < wanted:
-                slab = self._allocator.submit(_new_slab, self._slab_bytes, self._device)
+                slab = self._allocator.submit(pinned.copy_buffer, self._slab_bytes, self._device)
                 self._slabs.append(slab)
         return self._slabs[number].result()
 
@@ -158,11 +160,3 @@ def _pool_parts(batch: Selection, staged: Tensor) -> Iterator[tuple[Tensor, Tens
     parts = staged.split([pool.numel() // pool.shape[2] for pool in pools], 1)
     for pool, part in zip(pools, parts, strict=True):
         yield pool, part.unflatten(1, (*pool.shape[:2], -1)).movedim(0, 2)
-
-
-def _new_slab(size: int, device: torch.device) -> Tensor:
-    if device.type == "cuda":
-        # Where the system limits pinned memory, ordinary memory gives the same bits more slowly.
-        with suppress(RuntimeError), torch.cuda.device(device):
-            return torch.empty(size, dtype=torch.uint8, pin_memory=True)
-    return torch.empty(size, dtype=torch.uint8)

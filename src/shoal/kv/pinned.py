@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import mmap
 import weakref
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
@@ -67,6 +68,35 @@ def host_bytes(shape: tuple[int, ...], device: torch.device) -> Tensor:
     if device.type != "cuda" or 0 in shape:  # the driver maps no empty block
         return torch.empty(shape, dtype=torch.uint8, device=device)
     return _mapped(math.prod(shape), device)[0].view(shape)
+
+
+def copy_buffer(nbytes: int, device: torch.device) -> Tensor:
+    """A uint8 tensor on the host, to copy to and from the device.
+
+    Where the system limits pinned memory it is ordinary memory, which gives the same bytes more
+    slowly. Its pages are touched first, which more than halves the time that pinning holds the
+    driver's lock.
+    """
+    if device.type != "cuda":
+        return torch.empty(nbytes, dtype=torch.uint8)
+    from cuda.bindings import driver
+
+    memory = np.frombuffer(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE), np.uint8)
+    memory[:: mmap.PAGESIZE] = 0
+    with torch.cuda.device(device):
+        _, context = driver.cuDevicePrimaryCtxRetain(torch.cuda.current_device())
+
+    def unpin(address: int, _: object) -> None:  # holds the mapping until its copies have run
+        driver.cuCtxPushCurrent(context)
+        driver.cuCtxSynchronize()
+        driver.cuMemHostUnregister(address)
+        driver.cuCtxPopCurrent()
+
+    driver.cuCtxSetCurrent(context)
+    (failed,) = driver.cuMemHostRegister(memory.ctypes.data, nbytes, 0)
+    if not failed:
+        weakref.finalize(memory, unpin, memory.ctypes.data, memory.base).atexit = False
+    return torch.from_numpy(memory)
 
 
 def shared_words(count: int, device: torch.device) -> tuple[Tensor, NDArray[np.int32]]:

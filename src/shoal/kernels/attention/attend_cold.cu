@@ -1,14 +1,14 @@
 // Prefill attention straight from quantised pages, with both products in int8.
 //
 // A block unpacks each page once into shared memory, in the order that `mma` wants. Each of its
-// four warps has BLOCKS blocks of 16 queries, and lane 4g + t has rows g and g + 8 of each block.
+// warps has BLOCKS blocks of 16 queries, and lane 4g + t has rows g and g + 8 of each block.
 // Of a page, that lane has the scores of tokens 16t to 16t + 15.
 //
 // A value's scale is folded into its softmax weight. A query's weights in one page are then rounded
 // to bytes, with the largest at 255, so that no page is too faint to count. The pages' sums are
-// added in float32. Values are made unsigned by adding 128, because a sum that is not negative
+// added in float32. Values are shifted to be unsigned, because a sum that is not negative
 // needs no conversion: its bits, read as a float, are that number times 2**-149.
-constexpr int WARPS = 4, THREADS = 32 * WARPS, BLOCKS = QUERIES / (16 * WARPS), ROWS = 2 * BLOCKS;
+constexpr int THREADS = 32 * WARPS, QUERIES = 16 * BLOCKS * WARPS, ROWS = 2 * BLOCKS;
 #include <cold.cuh>
 
 constexpr int STEPS = WIDTH / 32;  // of 32 channels, which is what one `mma` takes
@@ -24,17 +24,26 @@ constexpr float HEADROOM = 20;  // octaves by which a page may outweigh the sums
 constexpr float MILD = 50;      // a page whose top score is within this of 0 needs no subtraction
 constexpr float BOOST = 0x1p100f, UNBOOST = 0x1p49f;  // between them, they undo the 2**-149
 
-struct Shared {
-    uint4 queries[WARPS][BLOCKS][STEPS][32];
+// Two blocks of four warps must fit on an SM, so only a block of eight has room for a second page.
+constexpr int BUFFERS = WARPS / 4;
+
+struct Page {
     uint4 keys[8][STEPS / 2][32];     // 8 tokens by 64 channels
     uint4 values[WIDTH / 16][2][32];  // 16 channels by 32 tokens
     // For each token. Lane t's are [0][t] to [3][t].
     float4 key_scales[4][4], key_offsets[4][4], log_scales[4][4], inverse_scales[4][4];
-    float means[QUERIES][RUN + 1];  // each query's score against each page's mean key
 };
 
-struct Place {
-    const char *keys, *values;
+struct alignas(4 * ROWS) ByRow {
+    float rows[ROWS];
+};
+
+struct Shared {
+    Page pages[BUFFERS];
+    uint4 queries[WARPS][BLOCKS][STEPS][32];
+    // For the rows of lanes 4g to 4g + 3: their scores against each page's mean key, and their
+    // scales.
+    ByRow means[RUN][THREADS / 4], scales[THREADS / 4];
 };
 
 template <int COUNT>
@@ -48,87 +57,90 @@ DEVICE void load_words(word* to, const word* from) {
         }
 }
 
-// The levels of the low or the high nibbles of four codes.
-DEVICE word levels_of(word codes, bool high) {
-    return and_or(high ? codes : codes << 4, 0xF0F0F0F0, 0x08080808);
-}
-
 DEVICE float lane_of(const float4& v, int i) {
     return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w;
 }
 
-// One thread's share of a page, on its way to shared memory.
+// One thread's share of a page, on its way to shared memory. Four warps unpack the keys and four
+// the values: the same four, unless there are eight.
 struct Share {
-    static constexpr int VALUE_UNITS = ROW_WORDS / 4, TURNS = (VALUE_UNITS + WARPS - 1) / WARPS;
-    word keys[2][ROW_WORDS / 4], values[TURNS][8];
+    static constexpr int KEY_WORDS = ROW_WORDS / 4, TURNS = (ROW_WORDS + 15) / 16;
+    static constexpr int VALUES_AT = WARPS == 4 ? 2 * KEY_WORDS : 0;
+    word codes[VALUES_AT + 8 * TURNS];
     half scale;
 
-    static DEVICE bool has(int turn) { return VALUE_UNITS >= WARPS || warp() < VALUE_UNITS; }
+    static DEVICE word team() { return warp() % 4; }
+    static DEVICE bool has_keys() { return WARPS == 4 || warp() >= 4; }
+    static DEVICE bool has_values() { return (WARPS == 4 && ROW_WORDS >= 16) || warp() < min(4, ROW_WORDS / 4); }
+    // The first 64 threads have the values' scales, and the last 64 the keys'.
+    static DEVICE bool has_value_scale() { return threadIdx.x < PAGE_TOKENS; }
 
-    DEVICE void load_from(Place page) {
-        UNROLLED for (int turn = 0; turn < 2; turn++) {
-            word token = lane_g() / 2 * 16 + 2 * (warp() + WARPS * turn) + lane_g() % 2;
-            const word* own = (const word*)page.keys + token * ROW_WORDS + lane_t() * STEPS;
-            load_words<STEPS>(keys[turn], own);
-            if (BITS == 8) load_words<STEPS>(keys[turn] + STEPS, own + 4 * STEPS);
+    DEVICE void load_from(const char* keys, const char* values) {
+        if (has_keys())
+            UNROLLED for (int turn = 0; turn < 2; turn++) {
+                word token = lane_g() / 2 * 16 + 2 * (team() + 4 * turn) + lane_g() % 2;
+                const word* own = (const word*)keys + token * ROW_WORDS + lane_t() * KEY_WORDS;
+                load_words<KEY_WORDS>(codes + turn * KEY_WORDS, own);
+            }
+        if (has_values()) {
+            word token = 16 * lane_t() + 8 * (team() % 2), column = team() / 2 * 8 + lane_g();
+            const word* own = (const word*)values + token * ROW_WORDS + column;
+            UNROLLED for (int i = 0; i < 8 * TURNS; i++)
+                codes[VALUES_AT + i] = load(own + i % 8 * ROW_WORDS + i / 8 * 16);
         }
-        word token = 16 * lane_t() + 8 * (warp() % 2), column = warp() / 2 * 8 + lane_g();
-        const word* own = (const word*)page.values + token * ROW_WORDS + column;
-        UNROLLED for (int turn = 0; turn < TURNS; turn++)
-            UNROLLED for (int i = 0; i < 8; i++)
-                if (has(turn)) values[turn][i] = load(own + i * ROW_WORDS + 16 * turn);
-        const char* block = threadIdx.x < PAGE_TOKENS ? page.keys : page.values;
-        scale = ((const half*)(block + LEVEL_BYTES))[threadIdx.x % PAGE_TOKENS];
+        scale = ((const half*)((has_value_scale() ? values : keys) + LEVEL_BYTES))[threadIdx.x % PAGE_TOKENS];
     }
 
-    DEVICE void unpack_to(Shared& shared) const {
-        UNROLLED for (int turn = 0; turn < 2; turn++) {
-            auto levels = [&](int step, bool high) {
-                if (BITS == 8) return keys[turn][step + high * STEPS];
-                return levels_of(keys[turn][step], high);
-            };
-            UNROLLED for (int i = 0; i < STEPS; i += 2)
-                shared.keys[warp() + WARPS * turn][i / 2][lane()] = {
-                    levels(i, false), levels(i, true), levels(i + 1, false), levels(i + 1, true)
+    DEVICE void unpack_to(Page& page) const {
+        if (has_keys())
+            UNROLLED for (int turn = 0; turn < 2; turn++) {
+                auto levels = [&](int i) {
+                    if (BITS == 8) return codes[turn * KEY_WORDS + i];
+                    word two = codes[turn * KEY_WORDS + i / 2];
+                    return and_or(i % 2 ? two : two << 4, 0xF0F0F0F0, 0x08080808);
                 };
-        }
-        // `mma` wants four tokens of one channel in a word, so each 4 by 4 bytes are transposed.
-        UNROLLED for (int turn = 0; turn < TURNS; turn++) {
-            if (!has(turn)) continue;
-            word across[4][2];
-            UNROLLED for (int i = 0; i < 4; i++) {
-                const word* four = values[turn] + i / 2 * 4;
-                word which = i % 2 ? 0x7362 : 0x5140;
-                word early = __byte_perm(four[0], four[1], which),
-                     late = __byte_perm(four[2], four[3], which);
-                across[i % 2 * 2][i / 2] = __byte_perm(early, late, 0x5410);
-                across[i % 2 * 2 + 1][i / 2] = __byte_perm(early, late, 0x7632);
+                UNROLLED for (int i = 0; i < 2 * STEPS; i += 4)
+                    page.keys[team() + 4 * turn][i / 4][lane()] = {levels(i), levels(i + 1), levels(i + 2), levels(i + 3)};
             }
-            UNROLLED for (int i = 0; i < 16 / BITS; i++) {
-                auto levels = [&](int channel, int tokens) {
-                    word codes = across[i % 2 * 2 + channel][tokens];  // its sign bits add the 128
-                    return BITS == 8 ? codes ^ 0x80808080 : levels_of(codes ^ 0x88888888, i / 2);
-                };
-                word pair = (warp() / 2 + 2 * turn) * 2 + i % 2 + i / 2 * STEPS;
-                shared.values[pair][warp() % 2][lane()] = {
-                    levels(0, 0), levels(0, 1), levels(1, 0), levels(1, 1)
-                };
-            }
-        }
+        if (has_values())
+            UNROLLED for (int turn = 0; turn < TURNS; turn++) unpack_values(page, turn);
         word token = threadIdx.x % PAGE_TOKENS, at = token % 16 / 4 * 16 + token / 16 * 4 + token % 4;
         float own = bfloat16_of(scale, 0);
-        if (threadIdx.x < PAGE_TOKENS) {
-            ((float*)shared.key_scales)[at] = own, ((float*)shared.key_offsets)[at] = -BIAS * own;
-        } else {
+        if (has_value_scale()) {
             float octaves = log_two(own + 1e-20f);  // a value of all zeros has a scale of zero
-            ((float*)shared.log_scales)[at] = octaves;
-            ((float*)shared.inverse_scales)[at] = power_of_two(-octaves);
+            ((float*)page.log_scales)[at] = octaves;
+            ((float*)page.inverse_scales)[at] = power_of_two(-octaves);
+        } else if (threadIdx.x >= THREADS - PAGE_TOKENS) {
+            ((float*)page.key_scales)[at] = own, ((float*)page.key_offsets)[at] = -BIAS * own;
+        }
+    }
+
+    // `mma` wants four tokens of one channel in a word, so each 4 by 4 bytes are transposed.
+    DEVICE void unpack_values(Page& page, int turn) const {
+        word across[4][2];
+        UNROLLED for (int i = 0; i < 4; i++) {
+            const word* four = codes + VALUES_AT + 8 * turn + i / 2 * 4;
+            word which = i % 2 ? 0x7362 : 0x5140;
+            word early = __byte_perm(four[0], four[1], which), late = __byte_perm(four[2], four[3], which);
+            across[i % 2 * 2][i / 2] = __byte_perm(early, late, 0x5410);
+            across[i % 2 * 2 + 1][i / 2] = __byte_perm(early, late, 0x7632);
+        }
+        UNROLLED for (int i = 0; i < 16 / BITS; i++) {
+            // Flipping a code's sign bit makes it unsigned. A nibble stays where it is in its byte.
+            auto unsigned_codes = [&](int channel, int tokens) {
+                word own = across[i % 2 * 2 + channel][tokens];
+                return BITS == 8 ? own ^ 0x80808080 : (own ^ 0x88888888) & 0x0F0F0F0Fu << i / 2 * 4;
+            };
+            word pair = (team() / 2 + 2 * turn) * 2 + i % 2 + i / 2 * STEPS;
+            page.values[pair][team() % 2][lane()] = {
+                unsigned_codes(0, 0), unsigned_codes(0, 1), unsigned_codes(1, 0), unsigned_codes(1, 1)
+            };
         }
     }
 };
 
 // Quantising subtracted each page's mean key, so the queries' products with it are added back.
-// `block` is the block of keys of the run's page that has this lane's number.
+// `blocks` are the keys of the run's pages g, g + 8 and so on.
 DEVICE void score_means(const Tile& tile, const char* const (&blocks)[RUN / 8], Shared& shared) {
     float products[BLOCKS][RUN / 8][4] = {};
     UNROLLED for (int i = 0; i < STEPS; i++) {
@@ -147,20 +159,22 @@ DEVICE void score_means(const Tile& tile, const char* const (&blocks)[RUN / 8], 
                     mma_bfloat16(products[b][n], rows, part(means[n], j), part(means[n], j + 1));
             }
     }
-    UNROLLED for (int row = 0; row < ROWS; row++)
-        UNROLLED for (int i = 0; i < RUN / 4; i++)
-            shared.means[8 * (ROWS * warp() + row) + lane_g()][i / 2 * 8 + 2 * lane_t() + i % 2] =
-                products[row / 2][i / 2][row % 2 * 2 + i % 2] * float(SCALE);
+    UNROLLED for (int i = 0; i < RUN / 4; i++) {
+        ByRow scores;
+        UNROLLED for (int row = 0; row < ROWS; row++)
+            scores.rows[row] = products[row / 2][i / 2][row % 2 * 2 + i % 2] * float(SCALE);
+        shared.means[i / 2 * 8 + 2 * lane_t() + i % 2][threadIdx.x / 4] = scores;
+    }
 }
 
 // A lane's running sums, for its ROWS queries. All are relative to 2**reference.
 struct Sums {
-    float query_scales[ROWS], reference[ROWS], total[ROWS] = {};
-    float offset[ROWS] = {};  // this lane's part of the weights' sum, which takes the 128 off again
+    float reference[ROWS], total[ROWS] = {};
+    float offset[ROWS] = {};  // this lane's part of the weights' sum, by which values are centred
     float acc[ROWS][WIDTH / 8][2] = {};
 
     // The page's scores in base 2, plus the logarithm of each value's scale.
-    DEVICE void score(const Shared& shared, float (&scores)[ROWS][16]) const {
+    DEVICE void score(const Shared& shared, const Page& page, float (&scores)[ROWS][16]) const {
         int sums[BLOCKS][8][4];
         UNROLLED for (int i = 0; i < 32 * BLOCKS; i++) sums[i / 32][i / 4 % 8][i % 4] = BIAS_BITS;
         UNROLLED for (int step = 0; step < STEPS; step += 2) {
@@ -170,28 +184,29 @@ struct Sums {
                 UNROLLED for (int j = 0; j < 4; j++) q[i / 2][i % 2][j] = part(four, j);
             }
             UNROLLED for (int n = 0; n < 8; n++) {
-                uint4 keys = shared.keys[n][step / 2][lane()];
+                uint4 keys = page.keys[n][step / 2][lane()];
                 UNROLLED for (int i = 0; i < 2; i++)
                     UNROLLED for (int b = 0; b < BLOCKS; b++)
                         mma_int8(sums[b][n], q[b][i], part(keys, 2 * i), part(keys, 2 * i + 1));
             }
         }
+        ByRow query_scales = shared.scales[threadIdx.x / 4];
         UNROLLED for (int first = 0; first < 16; first += 4) {
-            float4 scales = shared.key_scales[first / 4][lane_t()],
-                   offsets = shared.key_offsets[first / 4][lane_t()],
-                   logs = shared.log_scales[first / 4][lane_t()];
+            float4 scales = page.key_scales[first / 4][lane_t()],
+                   offsets = page.key_offsets[first / 4][lane_t()],
+                   logs = page.log_scales[first / 4][lane_t()];
             UNROLLED for (int row = 0; row < ROWS; row++)
                 UNROLLED for (int i = 0; i < 4; i++) {
                     float sum = __uint_as_float(sums[row / 2][(first + i) / 2][row % 2 * 2 + i % 2]);
                     float product = fmaf(sum, lane_of(scales, i), lane_of(offsets, i));
-                    scores[row][first + i] = fmaf(product, query_scales[row], lane_of(logs, i));
+                    scores[row][first + i] = fmaf(product, query_scales.rows[row], lane_of(logs, i));
                 }
         }
     }
 
     // Rounds the page's weights to bytes, and gives the factor on each query's sums for this page.
     DEVICE void weigh(
-        const Shared& shared, int page, float (&scores)[ROWS][16],
+        const Page& page, ByRow means, float (&scores)[ROWS][16],
         word (&weights)[BLOCKS][2][4], float (&factors)[ROWS]
     ) {
         float peaks[ROWS], levels[ROWS], totals[ROWS] = {};
@@ -201,7 +216,7 @@ struct Sums {
             peaks[row] = scores[row][0];
             UNROLLED for (int i = 1; i < 16; i++) peaks[row] = fmaxf(peaks[row], scores[row][i]);
             peaks[row] = max_of<4>(peaks[row]);
-            levels[row] = peaks[row] + shared.means[8 * (ROWS * warp() + row) + lane_g()][page];
+            levels[row] = peaks[row] + means.rows[row];
             overflows |= levels[row] > reference[row] + HEADROOM || fabsf(peaks[row]) > MILD;
         }
         if (__any_sync(ALL_LANES, overflows))  // seldom, after the first page
@@ -217,7 +232,7 @@ struct Sums {
         float to_bytes[ROWS];
         UNROLLED for (int row = 0; row < ROWS; row++) to_bytes[row] = 255 * power_of_two(-peaks[row]);
         UNROLLED for (int first = 0; first < 16; first += 4) {
-            float4 inverses = shared.inverse_scales[first / 4][lane_t()];
+            float4 inverses = page.inverse_scales[first / 4][lane_t()];
             UNROLLED for (int row = 0; row < ROWS; row++) {
                 word rounded[4];
                 UNROLLED for (int i = 0; i < 4; i++) {
@@ -241,12 +256,12 @@ struct Sums {
     }
 
     DEVICE void add_values(
-        const Shared& shared, const word (&weights)[BLOCKS][2][4], const float (&factors)[ROWS]
+        const Page& page, const word (&weights)[BLOCKS][2][4], const float (&factors)[ROWS]
     ) {
         UNROLLED for (int pair = 0; pair < WIDTH / 16; pair++) {
             int sums[BLOCKS][2][4] = {};
             UNROLLED for (int step = 0; step < 2; step++) {
-                uint4 values = shared.values[pair][step][lane()];
+                uint4 values = page.values[pair][step][lane()];
                 UNROLLED for (int n = 0; n < 2; n++)
                     UNROLLED for (int b = 0; b < BLOCKS; b++)
                         mma_uint8(sums[b][n], weights[b][step], part(values, 2 * n), part(values, 2 * n + 1));
@@ -264,17 +279,14 @@ struct Sums {
     DEVICE void store(const Tile& tile) const {
         UNROLLED for (int row = 0; row < ROWS; row++) {
             int query = 8 * (ROWS * warp() + row) + lane_g();
-            float whole = sum_of<4>(total[row]), centre = 128 * sum_of<4>(offset[row]);
+            float whole = sum_of<4>(total[row]), centre = (BITS == 8 ? 128 : 120) * sum_of<4>(offset[row]);
             if (query >= tile.queries) continue;
             if (!lane_t()) tile.a.lse[tile.result(query)] = reference[row] + log_two(whole / 255);
             float scale = UNBOOST / whole;
             UNROLLED for (int i = 0; i < STEPS; i++) {
-                auto two = [&](int j, int k) {
-                    return as_bfloat16s(
-                        (acc[row][4 * i + j][k] - centre) * scale,
-                        (acc[row][4 * i + j + 1][k] - centre) * scale
-                    );
-                };
+                float unit = BITS == 4 && i < STEPS / 2 ? 16 : 1;  // of a low nibble, in levels
+                auto one = [&](int j, int k) { return fmaf(acc[row][4 * i + j][k], unit, -centre) * scale; };
+                auto two = [&](int j, int k) { return as_bfloat16s(one(j, k), one(j + 1, k)); };
                 *((uint4*)(tile.a.out + tile.result(query) * WIDTH) + 4 * i + lane_t()) = {
                     two(0, 0), two(2, 0), two(0, 1), two(2, 1)
                 };
@@ -292,52 +304,61 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend_cold(cons
     Sums sums;
     UNROLLED for (int row = 0; row < ROWS; row++) {
         word index = tile.index(8 * (ROWS * warp() + row) + lane_g());
-        sums.query_scales[row] = a.scales[index] * float(SCALE), sums.reference[row] = -1e30f;
-        const word* levels = a.levels + index * (WIDTH / 4) + lane_t() * STEPS;
-        UNROLLED for (int i = 0; i < 2 * STEPS; i++)  // a channel of the low half, and of the high
+        sums.reference[row] = -1e30f;
+        if (!lane_t()) shared.scales[threadIdx.x / 4].rows[row] = a.scales[index] * float(SCALE);
+        // The lane takes the channels that it has of a key. At 4 bits those lie in both halves.
+        const word* levels = a.levels + index * (WIDTH / 4) + lane_t() * Share::KEY_WORDS;
+        UNROLLED for (int i = 0; i < 2 * STEPS; i++)
             ((word*)&shared.queries[warp()][row / 2][i / 2][lane()])[i % 2 * 2 + row % 2] =
-                levels[i / 2 + i % 2 * WIDTH / 8];
+                levels[BITS == 8 ? i : i / 2 + i % 2 * WIDTH / 8];
     }
 
     // Lane n knows where the run's page n is, and so the first pages of the next run too.
-    int physical, record;
+    word entry, record;
     auto look_up = [&](int first) {
-        int number = tile.number(first + lane());
-        physical = tile.physical(number), record = tile.record(number, physical);
-        physical += tile.kv_head * a.physical_pages;
+        int number = tile.number(first + lane()), physical = tile.physical(number);
+        record = tile.record(number, physical), entry = tile.kv_head * a.physical_pages + physical;
     };
-    auto place_of = [&](int page) {
-        const char* own = a.records + (long long)__shfl_sync(ALL_LANES, record, page) * RECORD;
-        if (BITS == 8) return Place{own, own + KEY_BYTES};
-        return Place{a.index + (long long)__shfl_sync(ALL_LANES, physical, page) * KEY_BYTES, own};
+    auto record_of = [&](int n) {
+        return a.records + (unsigned long long)__shfl_sync(ALL_LANES, record, n) * RECORD;
+    };
+    auto keys_of = [&](int n) {
+        if (BITS == 8) return record_of(n);
+        return a.index + (unsigned long long)__shfl_sync(ALL_LANES, entry, n) * KEY_BYTES;
     };
     Share share;
+    auto load = [&](int n) { share.load_from(keys_of(n), record_of(n) + RECORD - VALUE_BYTES); };
     look_up(tile.first);
-    share.load_from(place_of(0));
-    share.unpack_to(shared);
+    load(0);
+    share.unpack_to(shared.pages[0]);
+    if (BUFFERS > 1 && PLACE == 2) load(1);
     ROLLED for (int first = tile.first; first < tile.end; first += RUN) {
         look_up(first);
         const char* blocks[RUN / 8];
-        UNROLLED for (int n = 0; n < RUN / 8; n++) blocks[n] = place_of(8 * n + lane_g()).keys;
+        UNROLLED for (int i = 0; i < RUN / 8; i++) blocks[i] = keys_of(8 * i + lane_g());
+        __syncwarp();
         score_means(tile, blocks, shared);
-        ROLLED for (int page = 0, pages = min(tile.end - first, RUN); page < pages; page++) {
+        ROLLED for (int n = 0, pages = min(tile.end - first, RUN); n < pages; n++) {
+            const Page& page = shared.pages[n % BUFFERS];
+            Page& next = shared.pages[(n + 1) % BUFFERS];
             float scores[ROWS][16], factors[ROWS];
             word weights[BLOCKS][2][4];
             __syncthreads();
-            sums.score(shared, scores);
-            sums.weigh(shared, page, scores, weights, factors);
+            if (BUFFERS > 1 && PLACE == 2) share.unpack_to(next);
+            if (PLACE == 0) load(n + 1);
+            sums.score(shared, page, scores);
+            sums.weigh(page, shared.means[n][threadIdx.x / 4], scores, weights, factors);
             // The next page waits in the registers that the scores have left.
-            share.load_from(place_of(page + 1));
+            if (PLACE) load(n + (BUFFERS > 1 ? PLACE : 1));
             if (PREFETCHES) {
-                Place later = place_of(page + 2);
+                const char *keys = keys_of(n + 4), *values = record_of(n + 4) + RECORD - VALUE_BYTES;
                 word line = threadIdx.x % 64 * 128;
-                if (line < VALUE_BYTES) prefetch((threadIdx.x < 64 ? later.keys : later.values) + line);
+                if (threadIdx.x < 128 && line < VALUE_BYTES) prefetch((threadIdx.x < 64 ? keys : values) + line);
             }
             if (ORDERED) keep_order();
-            sums.add_values(shared, weights, factors);
-            if (ORDERED > 1) keep_order();
-            __syncthreads();
-            share.unpack_to(shared);
+            sums.add_values(page, weights, factors);
+            if (BUFFERS == 1) __syncthreads();
+            if (BUFFERS == 1 || PLACE < 2) share.unpack_to(next);
         }
     }
     sums.store(tile);

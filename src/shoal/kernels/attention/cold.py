@@ -24,10 +24,11 @@ from shoal.kernels.runtime.launch import launch
 from shoal.kernels.runtime.primitives import PAGE_TOKENS
 from shoal.quant.matrix import cdiv
 
-_BLOCKS = 1024  # a short chunk's pages are split until it has about this many blocks
+_QUERIES = 1 << 17  # a short chunk's pages are split until its blocks hold about so many in all
 _MAX_SPLITS = 8
 _COPIERS = 8  # programs for each head, which is enough to fill the PCIe bus
-TUNING = {"PREFETCHES": True, "ORDERED": True, "RESIDENT": 2}
+TUNING = {"PREFETCHES": True, "ORDERED": False, "PLACE": 1}
+DENSE_WARPS = [8]
 
 
 def attend_prefill(
@@ -48,9 +49,9 @@ def attend_cold(
 ) -> PartialAttention:
     """`picks` are page numbers [tiles, kv_heads, pages]. Without them it reads the latest pages."""
     (rows, heads, _), (kv_heads, physical_pages) = queries.heads.shape, cold.places.shape
-    kernel, tile, shared_bytes = _kernel(queries, cold)
+    kernel, tile, shared_bytes = _kernel(queries, cold, pattern.selects)
     tiles, width = cdiv(rows * heads // kv_heads, tile), cold.table.shape[1]
-    splits = min(triton.next_power_of_2(_BLOCKS // (tiles * kv_heads) + 1) // 2 or 1, _MAX_SPLITS)
+    splits = min(triton.next_power_of_2(_QUERIES // (rows * heads) + 1) // 2 or 1, _MAX_SPLITS)
     far = decode.empty_partial(queries, splits, cold.coding.width)
     quantised = selection.quantise_queries(queries.heads, cold) if cold.coding.bits < 16 else None
     # Every tile reads a page anew, so those in host RAM first cross the bus once, still quantised.
@@ -75,7 +76,7 @@ def attend_cold(
     return far
 
 
-def _kernel(queries: Queries, cold: ColdKV) -> tuple[nvrtc.Kernel, int, int]:
+def _kernel(queries: Queries, cold: ColdKV, selects: bool) -> tuple[nvrtc.Kernel, int, int]:
     """The kernel for this format, the queries in one of its blocks, and its shared bytes."""
     (_, heads, dim), kv_heads, width = queries.heads.shape, len(cold.places), cold.coding.width
     tile = tile_queries(heads // kv_heads, dim)
@@ -84,11 +85,14 @@ def _kernel(queries: Queries, cold: ColdKV) -> tuple[nvrtc.Kernel, int, int]:
         "SCALE": math.log2(math.e) / dim**0.5,
     }  # fmt: skip
     if cold.coding.bits < 16:
+        # Where all tiles read the same pages, more queries share the unpacking of each.
+        warps, blocks = (4, tile // 64) if selects or width > 128 else (DENSE_WARPS[0], 2)
         kernel = nvrtc.kernel(
-            "attend_cold", 128, **constants, BITS=cold.coding.bits, QUERIES=tile, PICK_TILES=1,
-            **TUNING,
+            "attend_cold", 32 * warps, **constants, BITS=cold.coding.bits, WARPS=warps,
+            BLOCKS=blocks, RESIDENT=8 // warps, PICK_TILES=1, **TUNING,
         )  # fmt: skip
-        return kernel, tile, (tile + 128) * width + 1024 + 68 * tile
+        block = 16 * blocks * warps
+        return kernel, block, block * (width + 68) + warps // 4 * (128 * width + 1024)
     warps, eights, resident = prefill.block_shape(queries.heads.device, dim)
     warps = min(warps, tile // (8 * eights))
     block = 8 * eights * warps
