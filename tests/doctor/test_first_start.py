@@ -56,7 +56,9 @@ def test_it_covers_the_layers_kernels_and_leaves_the_answer_alone(model, device,
             "route",
             "route_swiglu",
             "quantise_pages",
+            "quantise_chunk",
             "attend_paged",
+            "attend_prefill",
             "sample",
         } <= comparison.worst.keys()
         assert generate(engine, random_tokens(70), max_tokens=4, logprobs=1) == before

@@ -81,6 +81,14 @@ def test_each_kind_of_wrong_kernel_is_caught_and_no_other_is_blamed(monkeypatch)
             source, cold._replace(balance=cold.balance**0), slot, first, count
         )
 
+    def quantise_chunk(source, cold, batch):  # skips it too
+        TorchBackend.quantise_chunk(source, cold._replace(balance=cold.balance**0), batch)
+
+    def attend_prefill(queries, near, cold, pattern, batch):  # takes the latest pages for the best
+        return TorchBackend.attend_prefill(
+            queries, near, cold, pattern._replace(selects=False), batch
+        )
+
     def attend_paged(*args):  # picks the earliest pages
         def earliest(query, hot_keys, keys, frames, count, cold):
             return frames[:count].expand(len(keys), -1)
@@ -99,7 +107,7 @@ def test_each_kind_of_wrong_kernel_is_caught_and_no_other_is_blamed(monkeypatch)
         TorchBackend.fetch(cold._replace(pool=cold.pool.clone()), moves)
 
     planted = {f.__name__: f for f in (matmul, swiglu, route, rope, quantise_pages, attend_paged)}
-    planted |= {f.__name__: f for f in (accept, sample, fetch)}
+    planted |= {f.__name__: f for f in (quantise_chunk, attend_prefill, accept, sample, fetch)}
     comparison = driven(TINY_MODELS[0], **planted)
     assert comparison.wrong.keys() == planted.keys()
     check = compared("kernels", lambda: comparison)

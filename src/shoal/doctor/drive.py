@@ -108,6 +108,7 @@ class Drive:
         passes.round(self.spans(1, 1)[:1], rows=1, drafts=7)
         passes.round(self.spans(3, 4), rows=8)
         passes.round(self.spans(9, 5), rows=16)
+        passes.fill_page(1, SHORT // PAGE_TOKENS)
 
 
 class EveryEncoding:

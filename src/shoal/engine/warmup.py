@@ -32,6 +32,7 @@ def launches(runner: Runner) -> list[Launch]:
             for kinds in (cold, cold._replace(sweeping=False), ColdAttentionModes(False, False)):
                 runner.round_without_graph(shape._replace(kinds=kinds), words.to(runner.device))
         runner.cache.full.cold.update_pool()
+        runner.cache.full.quantise_pages(0, 0, 1)
         # Each doubling of a chunk's rows may divide its cold pages among half as many blocks.
         last = (capacity.context - 1) // chunk * chunk
         for rows in sorted({min(n, chunk) for n in (*TURN_BUCKETS, 1024, 2048, chunk)}):

@@ -97,6 +97,7 @@ def compare_first_layers(runner: Runner) -> Comparison:
     passes = Passes(short, comparison, "in the model's first layers")
     with comparison.watching(runner.ops):
         passes.prefill(0, text, 0, tokens)
+        passes.fill_page(0, 0)
         passes.round([Span(0, start, drafts)], rows=4, drafts=None)
         # One row runs different kernels from several.
         passes.round([Span(0, start, drafts[:1])], rows=1, drafts=None)

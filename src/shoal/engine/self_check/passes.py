@@ -30,6 +30,12 @@ class Passes:
             start = stop
 
     @torch.inference_mode()
+    def fill_page(self, slot: int, number: int) -> None:
+        """Quantise a hot page, as the scheduler does when a round has filled it."""
+        self._comparison.label = f"quantising page {number}, {self._name}"
+        self.runner.cache.full.quantise_pages(slot, number, 1)
+
+    @torch.inference_mode()
     def round(self, spans: Sequence[Span], rows: int, drafts: int | None = MAX_SPAN_ROWS) -> None:
         """Run one round of these spans, padded to `rows` rows."""
         runner = self.runner
