@@ -3,13 +3,22 @@
 import pytest
 import torch
 
+from shoal.engine import startup
 from shoal.quant.encoding import Encoding
 from tests.builders.folders import write_laguna
 from tests.builders.ggufs import write_dequantised, write_gguf
+from tests.conftest import GPU, needs_gpu
 from tests.engine.support import random_tokens, started
 from tests.models.comparison import Comparison
 
 HUGE, CHANNEL, HEAD_DIM = 2.0**20, 5, 128
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu), *["geforce"] * GPU])
+def device(request, monkeypatch):
+    """Any GPU runs both kinds of sums: float32, and a GeForce card's float16."""
+    monkeypatch.setattr(startup, "is_geforce", lambda _: request.param == "geforce")
+    return "cpu" if request.param == "cpu" else "cuda"
 
 
 def ending(tensors, *endings):

@@ -45,6 +45,11 @@ def has_card() -> bool:
     return bool(shutil.which("nvidia-smi") or driver_version())
 
 
+def is_geforce(device: torch.device) -> bool:
+    """GeForce cards multiply at twice the rate if the sums are float16. Others gain nothing."""
+    return device.type == "cuda" and "GeForce" in torch.cuda.get_device_name(device)
+
+
 def total_gpu_bytes() -> int | None:
     return None if why_no_gpu() else int(torch.cuda.get_device_properties(None).total_memory)
 

@@ -19,6 +19,7 @@ from shoal.engine.device import (
     cap_tensors,
     choose_device,
     free_bytes,
+    is_geforce,
     out_of_memory,
     pinnable_bytes,
     ran_out_of_memory,
@@ -34,6 +35,7 @@ from shoal.engine.self_check.first_start import check_new_card
 from shoal.engine.sizes import CUDA_CONTEXT_BYTES, ROUNDING_BYTES
 from shoal.errors import ShoalError
 from shoal.kernels.backend import Backend, TorchBackend
+from shoal.kernels.gemm.arithmetic import plain_arithmetic
 from shoal.kv import pinned
 from shoal.kv.device import calibration
 from shoal.models.dflash import DFlash
@@ -127,7 +129,10 @@ def load(
     # A forward pass reads few rows of the embedding, so it is the first thing to move to RAM.
     in_ram = ["token_embd"] if gpu and plan.paged_bytes and "output" in checkpoint.tensors else []
     nbytes = gpu * (plan.parts["weights"] + plan.parts.get("expert cache", 0))
-    weights = opened(checkpoint.tensors, block_bytes=nbytes, in_ram=in_ram, experts=plan.experts)
+    weights = opened(
+        checkpoint.tensors, block_bytes=nbytes, in_ram=in_ram, experts=plan.experts,
+        float16_sums=_sums_in_float16(plan, device),
+    )  # fmt: skip
     target, dflash = Target(ops, weights, checkpoint.spec, group), None
     if drafter:
         nbytes, encoding = gpu * plan.parts["drafter"], plan.shrink_drafter_to
@@ -140,6 +145,12 @@ def load(
         torch.cuda.empty_cache()
         pinned.release_cached(device)  # before the KV cache pins its own, where that is scarce
     return Runner(target, dflash, plan.capacity, device, plan.parts["workspace"])
+
+
+def _sums_in_float16(plan: MemoryPlan, device: torch.device) -> bool:
+    """Whether prefill's matmuls do. Never a timing's choice, since it changes the answer's bits."""
+    kv = plan.capacity.kv
+    return is_geforce(device) and not (kv.bits == 16 and kv.attend is None)
 
 
 def _plan_on_gpu(
@@ -184,7 +195,9 @@ def _calibrate(runner: Runner, checkpoint: Checkpoint) -> None:
         ids = checkpoint.text.tokenizer.encode(calibration.TEXT, add_special_tokens=False).ids
         known = [token for token in ids if token < checkpoint.spec.vocab] or [0]
         count = min(calibration.TOKENS, runner.capacity.chunk_tokens)
-        runner.calibrate(list(islice(cycle(known), count)))
+        # The scales are part of the disk cache's keys, so other rounding would orphan its files.
+        with plain_arithmetic():
+            runner.calibrate(list(islice(cycle(known), count)))
 
 
 def _open_folder(settings: Settings, parallel: ParallelContext) -> CacheFolder | None:
@@ -222,6 +235,8 @@ def _summary(drafter: DraftCheckpoint | None, plan: MemoryPlan, device: torch.de
     attention = f"exact attention over {16 if gpu else 32}-bit KV"
     if plan.approximations:
         attention = f"approximate attention ({'; '.join(plan.approximations)})"
+    if _sums_in_float16(plan, device):
+        attention += ", float16 sums in prefill"
     if resident := plan.capacity.kv.resident_pages:
         attention += f", a pool of {resident * PAGE_TOKENS:,} tokens"
     if plan.experts:

@@ -43,6 +43,7 @@ class WeightLoader:
         self, tensors: Mapping[str, StoredTensor], device: torch.device, *,
         widen: bool = False, shrink_to: Encoding | None = None, block_bytes: int = 0,
         in_ram: Sequence[str] = (), experts: ExpertCacheConfig | None = None,
+        float16_sums: bool = False,
     ) -> None:  # fmt: skip
         """`widen` holds all but the experts as float32. `shrink_to` quantises float matrices.
 
@@ -50,9 +51,11 @@ class WeightLoader:
         PyTorch's rounding up of each.
         Those named by `in_ram` stay in pinned memory instead, where kernels can read them.
         With `experts`, the routed experts go into an expert cache.
+        `float16_sums` lets prefill's matmuls use those with these matrices.
         """
         self.device, self.nbytes, self._in_ram = device, 0, in_ram
         self._tensors, self._widen, self._shrink_to = tensors, widen, shrink_to
+        self._float16_sums = float16_sums
         self._pieces: list[_Piece] = []
         self._block = torch.zeros(block_bytes, dtype=torch.uint8, device=device)
         self.expert_cache = experts and ExpertCache(experts, tensors, device)
@@ -120,7 +123,8 @@ class WeightLoader:
             if experts > 1 and (cache := self.expert_cache):
                 offload = cache.offload(name, matrix)
                 matrix = replace(matrix.with_room_for(offload.slots), offload=offload)
-            matrix = replace(matrix, bands=self._place(matrix.bands, name in self._in_ram))
+            bands = self._place(matrix.bands, name in self._in_ram)
+            matrix = replace(matrix, bands=bands, float16_sums=self._float16_sums)
         self.nbytes += aligned(matrix.bands.nbytes)
 
         step = max(1, _PIECE_BYTES // (TILE_ROWS * first.row_bytes)) * band_rows

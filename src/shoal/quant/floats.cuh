@@ -23,11 +23,13 @@ struct Rows : NoCodebook {
     static DEVICE void prefetch_tile(const word* band, word chunk) {
         UNROLLED for (word line = 0; line < 2 * BYTES; line += 2) {
             word column = 64 * chunk + (line + lane() % 2) * 128 / BYTES;
-            if (column < COLUMNS) prefetch(band + (lane() / 2 * COLUMNS + column) * BYTES / 4);
+            if (COLUMNS % 256 == 0 || column < COLUMNS)
+                prefetch(band + (lane() / 2 * COLUMNS + column) * BYTES / 4);
         }
     }
 
     static DEVICE float unit(int, int) { return WEIGHT_SCALE; }
+    static DEVICE constexpr int lift(int) { return 0; }
 
     DEVICE word at(int c, int s, int row, int i) const {
         return part(v[2 * c + s][row][i / 4], i % 4);
@@ -39,6 +41,26 @@ struct F16 : Rows<2, CHUNKS> {
     DEVICE Halves unpack(int c, int s, int) const {
         Halves w;
         UNROLLED for (int i = 0; i < 8; i++) w.at(i / 2, i % 2) = this->at(c, s, i % 2, i / 2);
+        return w;
+    }
+};
+
+// BF16 weights that fit float16 once multiplied by 2**headroom, which doubles the rate of the MMAs.
+template <int CHUNKS>
+struct NARROW_BF16 : Rows<2, CHUNKS> {
+    static DEVICE float unit(int headroom, int) {
+        return __uint_as_float((127 - headroom) << 23) * (float)WEIGHT_SCALE;
+    }
+
+    // The factor also trades bfloat16's exponent bias for float16's, which clears the exponent's
+    // top 3 bits. Adding 7 times all but the signs then moves those bits up by 3.
+    DEVICE Halves unpack(int c, int s, int headroom) const {
+        word factor = (15 + headroom) * 0x00800080;
+        Halves w;
+        UNROLLED for (int i = 0; i < 8; i++) {
+            word pair = mul2_bfloat16(this->at(c, s, i % 2, i / 2), factor);
+            w.at(i / 2, i % 2) = pair + 7 * (pair & 0x7FFF7FFF);
+        }
         return w;
     }
 };

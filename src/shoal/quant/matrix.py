@@ -17,6 +17,8 @@ from shoal.quant.tiles import TILE_COLUMNS, TILE_ROWS, tile_words
 
 _LINE_BYTES = 128
 _MAX_BLOCK_BANDS = 16  # that one block of a kernel reads
+_HEADROOMS = range(-14, 100)  # that NARROW_BF16 in floats.cuh can apply
+_LEAST_PEAK = 2.0**-11  # that kernel rounds tiny weights by up to 2**-22, a 2,048th of this
 FLOAT_TYPES = {
     Encoding.F32: torch.float32,
     Encoding.F16: torch.float16,
@@ -56,13 +58,16 @@ class Matrix:
     rows: int
     columns: int
     experts: int = 1
-    # Once a quantised matrix is written, one item: its largest block scale. It is a list so that
-    # copies made by `replace` before the loading see it too.
+    # Once a quantised matrix is written, one item: its largest block scale; in BF16, its largest
+    # weight. It is a list so that copies made by `replace` before the loading see it too.
     largest_scales: list[float] = field(default_factory=list)
     # What a forward pass reads after this matrix. The kernel prefetches some of it as it ends.
     prefetch_next: Matrix | Tensor | None = field(default=None, repr=False)
     scale: float = 1.0  # matmuls and the embedding multiply their results by this
     offload: Offload | None = field(default=None, repr=False)
+    # In BF16, likewise one item: the least peak, other than zero, of any row or column of a band.
+    least_peaks: list[float] = field(default_factory=list)
+    float16_sums: bool = False  # prefill may use them: see prefill_gemm.cu
 
     @staticmethod
     def zeros(
@@ -100,6 +105,17 @@ class Matrix:
         """Kernels multiply the scales by 2 to this power, which leaves the largest just under 1."""
         return min(max(-math.frexp(max(self.largest_scales, default=0))[1], -14), 15)
 
+    def headroom_under(self, power: int) -> int | None:
+        """The power of two that takes the largest BF16 weight to just under 2**power.
+
+        None if some row or column would then lie too low in float16's range to keep its precision.
+        """
+        largest = max(self.largest_scales, default=0)
+        headroom = power - math.frexp(largest)[1]
+        least = math.ldexp(min(self.least_peaks, default=math.inf), headroom)
+        fits = math.isfinite(largest) and headroom in _HEADROOMS and least >= _LEAST_PEAK
+        return headroom if fits else None
+
     @property
     def bands_each(self) -> int:
         """The bands of one expert, or of the whole matrix if it has none."""
@@ -125,6 +141,10 @@ class Matrix:
         if self.encoding.quantised:
             largest = CODECS[encoding].scales(bands).abs().max().item()
             self.largest_scales[:] = [max([largest, *self.largest_scales])]
+        elif self.encoding is Encoding.BF16:
+            largest, least = _extreme_peaks(bands)
+            self.largest_scales[:] = [max([largest, *self.largest_scales])]
+            self.least_peaks[:] = [min([least, *self.least_peaks])]
 
     def read(self, first_band: int, bands: int) -> Tensor:
         """Float32 weights [16 * bands, columns]."""
@@ -139,6 +159,13 @@ class Matrix:
         if self.offload and place >= self.offload.slots:
             holder, place = replace(self, bands=self.offload.staging), place - self.offload.slots
         return holder.read(place * self.bands_each, self.bands_each)[: self.rows]
+
+
+def _extreme_peaks(bands: Tensor) -> list[float]:
+    """The largest and the least peak, other than zero, of the rows and columns of float bands."""
+    sizes = bands.abs()
+    peaks = torch.cat([sizes.amax(1), sizes.amax(2)], 1).nan_to_num(math.inf, math.inf)
+    return torch.stack([peaks.max(), peaks.where(peaks > 0, math.inf).min()]).tolist()
 
 
 def _write_overlap(target: Tensor, at: int, bands: Tensor) -> None:

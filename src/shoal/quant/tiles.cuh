@@ -37,7 +37,8 @@ struct Halves {
     word a[2][4];
     DEVICE word& at(int pair, int row) { return a[pair / 2][pair % 2 * 2 + row]; }
     DEVICE float2 values(int pair, int row) { return widen(at(pair, row)); }
-    DEVICE void multiply(float (&acc)[4], uint4 x) const {
+    template <class Sums>
+    DEVICE void multiply(Sums& acc, uint4 x) const {
         mma_float16(acc, a[0], x.x, x.y);
         mma_float16(acc, a[1], x.z, x.w);
     }
@@ -90,6 +91,10 @@ struct Tiled : NoCodebook {
         return __uint_as_float((127 + 24 - RAISED - headroom - row * SHIFT) << 23) *
                (float)WEIGHT_SCALE;
     }
+
+    // Float16 sums need a row's weights raised by 2 to this power, or small inputs would underflow.
+    // The largest that the matrix can hold are then between 1 and 16.
+    static DEVICE constexpr int lift(int row) { return 6 - row * SHIFT; }
 
     static DEVICE word raised(word d, int headroom, word more) {
         return mul2(mul2(d, powers(headroom, headroom)), more);

@@ -94,6 +94,14 @@ inline word __float_as_uint(float v) { return __builtin_bit_cast(word, v); }
 inline float __uint_as_float(word v) { return __builtin_bit_cast(float, v); }
 inline void __syncwarp() { exchange(0u), self().warp_barriers++; }
 inline void __syncthreads() { self().state = Thread::AT_BARRIER, pause(threadIdx.x); }
+UNWATCHED inline bool __syncthreads_or(bool v) {
+    static word raised_at = ~0u;  // the last barrier to which a thread brought true
+    word barrier = block.barriers;
+    if (v) raised_at = barrier;
+    __syncthreads();
+    v = raised_at == barrier;
+    return __syncthreads(), v;
+}
 // Atomics count as reads, since they do not race with each other.
 UNWATCHED inline int atomicAdd(int* at, int v) { return accessed(at, 4, false), (*at += v) - v; }
 UNWATCHED inline void atomicMax(int* at, int v) { accessed(at, 4, false), *at = *at > v ? *at : v; }
@@ -230,8 +238,20 @@ inline word as_bfloat16s(float low, float high) {
     return rounded(__float_as_uint(low)) | rounded(__float_as_uint(high)) << 16;
 }
 
+inline word mul2_bfloat16(word a, word b) {
+    auto low = [](word v) { return __uint_as_float(v << 16); };
+    return as_bfloat16s(low(a) * low(b), low(a >> 16) * low(b >> 16));
+}
+
 inline void mma_float16(float (&acc)[4], const word (&a)[4], word b0, word b1) {
     warp_mma(acc, threadIdx.x, exchange(a[0], a[1], a[2], a[3], b0, b1), FLOAT16);
+}
+
+inline void mma_float16(word (&acc)[2], const word (&a)[4], word b0, word b1) {
+    float2 top = widen(acc[0]), bottom = widen(acc[1]);
+    float sums[] = {top.x, top.y, bottom.x, bottom.y};
+    mma_float16(sums, a, b0, b1);
+    acc[0] = as_float16s(sums[0], sums[1]), acc[1] = as_float16s(sums[2], sums[3]);
 }
 
 inline void mma_bfloat16(float (&acc)[4], const word (&a)[4], word b0, word b1) {

@@ -107,7 +107,8 @@ def compare_first_layers(runner: Runner) -> Comparison:
 def _entry(runner: Runner, checkpoint: Checkpoint) -> dict[str, str]:
     """The key under which a passed check is remembered: all that decides the compiled kernels."""
     encodings = sorted({tensor.encoding.name for tensor in checkpoint.tensors.values()})
-    model = repr((checkpoint.spec, encodings, runner.capacity.kv.bits, bool(runner.expert_cache)))
+    choices = runner.capacity.kv.bits, bool(runner.expert_cache), runner.target.head.float16_sums
+    model = repr((checkpoint.spec, encodings, *choices))
     return {
         "card": torch.cuda.get_device_name(runner.device),
         "driver": driver_version() or "unknown",

@@ -34,6 +34,8 @@ class GemmProblem(NamedTuple):
     routed: bool
     parts: int  # see `split_k`
     norms: bool  # the kernel finishes its input's RMS norm
+    tf32: bool  # some of the weights are multiplied as TF32
+    float16_sums: bool
 
     @property
     def pieces(self) -> int:
@@ -64,12 +66,22 @@ class PrefillShape(NamedTuple):
     resident: int  # blocks that must fit in a multiprocessor's registers
     stages: int  # of the pipeline that copies activations to shared memory
     late: bool  # the next weights are loaded only once the present ones are unpacked
+    step: int = 4  # an expert's rows are padded to a multiple of this many groups
+    even: bool = True
+    panel: int = 8
+    runs: int = 1
+    prefetches: bool = True
+    unroll: int = 1
+    pipe: int = 0
+    mid: bool = True
+    batched: bool = True
 
     def blocks(self, bands: int) -> int:
-        return cdiv(bands, self.bands * self.warps)
+        return cdiv(bands, self.bands * self.warps * self.runs)
 
     def shared_bytes(self, problem: GemmProblem) -> int:
-        return self.groups * (1024 * self.stages + 64)
+        transposed = 64 * self.warps * (16 * self.bands + 4)
+        return 64 * self.groups + max(1024 * self.groups * self.stages, transposed)
 
 
 LaunchShape = DecodeShape | PrefillShape

@@ -14,6 +14,7 @@ from torch import Tensor
 from shoal.errors import ShoalError
 from shoal.kernels.batch import Activations, RouterLogits, Routing, uses_decode_kernels
 from shoal.kernels.gemm import launch_shapes
+from shoal.kernels.gemm.arithmetic import Arithmetic, arithmetic_for
 from shoal.kernels.gemm.launch_shapes import GemmProblem, LaunchShape
 from shoal.kernels.moe.routing import router_constants, router_fields
 from shoal.kernels.runtime import nvrtc
@@ -62,6 +63,9 @@ class Gemm(NamedTuple):
         """Whether the grid's first axis is over rows, so that blocks that share weights adjoin."""
         return uses_decode_kernels(self.rows) and not self.routing
 
+    def arithmetic(self) -> Arithmetic:
+        return arithmetic_for(self.first, self.second or self.first, self.rows)
+
     def problem(self) -> GemmProblem:
         first, second, x, routing, (kind, out, *_), _ = self
         if first.columns % 8:
@@ -74,15 +78,21 @@ class Gemm(NamedTuple):
         encodings, rows = (first.encoding, (second or first).encoding), self.rows
         max_rows = next(limit for limit in launch_shapes.ROW_CLASSES if limit >= rows)
         norms = x.squares is not None
-        return GemmProblem(encodings, bands, first.columns, max_rows, bool(routing), parts, norms)
+        arithmetic = self.arithmetic()
+        return GemmProblem(
+            encodings, bands, first.columns, max_rows, bool(routing), parts, norms,
+            arithmetic.uses_tf32, arithmetic.float16_sums,
+        )  # fmt: skip
 
     def constants(self) -> dict[str, nvrtc.Constant]:
         """The macros that gemm.cuh lists."""
         first, second, x, routing, epilogue, router = self
         written = epilogue.next_input.planes if epilogue.next_input else epilogue.out
         assert written is not None and (second or first).scale == first.scale
+        one, other, float16_sums = self.arithmetic()
         return {
-            "FIRST": first.encoding.name, "SECOND": (second or first).encoding.name,
+            "FIRST": one.unpacker, "SECOND": other.unpacker, "FLOAT16_SUMS": float16_sums,
+            "ROUTED_EXPERTS": first.experts,
             "COLUMNS": first.columns, "OUTPUTS": first.rows, "WEIGHT_SCALE": first.scale,
             "SECOND_OUTPUTS": second.rows if second else 0, "OUT_STRIDE": written.stride(-2),
             "EPILOGUE": epilogue.kind, "NORMS": x.squares is not None, "ROUTED": bool(routing),
@@ -100,8 +110,9 @@ class Gemm(NamedTuple):
             routing.work[1:] if routing and routing.work else (routing and routing.ids, None, None)
         )
         slots, places, staging, _ = first.offload or (first.experts, None, None, None)
+        one, other, _ = self.arithmetic()
         return [
-            first.bands, first.headroom, (second or first).bands, (second or first).headroom,
+            first.bands, one.headroom, (second or first).bands, other.headroom,
             *x, *lists, routing and routing.topk_weights, expert_outputs, stream, norm_weight, out,
             *(next_input or (None,) * 4), *self._prefetch(), places, staging,
             self.rows, first.experts, slots, float(eps),
@@ -150,7 +161,9 @@ def launch_gemm(gemm: Gemm, shape: LaunchShape | None = None) -> None:
     problem, (first, second, _, routing, *_) = gemm.problem(), gemm
     shape = shape or launch_shapes.shape_for(problem)
     blocks = shape.blocks(first.bands_each)
-    if routing:
+    if routing and not uses_decode_kernels(gemm.rows):  # each expert may have one that is not full
+        items = routing.ids.numel() // (8 * shape.groups) + first.experts + bool(second)
+    elif routing:
         items = len(routing.work.items) if routing.work else routing.ids.numel()
     else:
         items = cdiv(gemm.rows, 8 * shape.groups)

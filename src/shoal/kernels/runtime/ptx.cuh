@@ -141,6 +141,13 @@ DEVICE word fma2(word a, word b, word c) {
     return v;
 }
 
+// a * b, on pairs of bfloat16.
+DEVICE word mul2_bfloat16(word a, word b) {
+    word v;
+    asm("fma.rn.bf16x2 %0,%1,%2,%3;" : "=r"(v) : "r"(a), "r"(b), "r"(0x80008000));
+    return v;
+}
+
 // (low, high) -> (low, low), (high, high); free, as an operand swizzle of the next FMA.
 DEVICE uint2 spread(word pair) {
     uint2 v;
@@ -175,6 +182,13 @@ DEVICE void mma_float16(float (&acc)[4], const word (&a)[4], word b0, word b1) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},"
         "{%0,%1,%2,%3};"
         : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// The same with float16 sums, two in a word. GeForce cards run it at twice the rate.
+DEVICE void mma_float16(word (&acc)[2], const word (&a)[4], word b0, word b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0,%1},{%2,%3,%4,%5},{%6,%7},{%0,%1};"
+        : "+r"(acc[0]), "+r"(acc[1])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
