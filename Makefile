@@ -34,7 +34,7 @@ check-installs: $(VENV)/.ready-to-test
 # Without its cache, PyTorch gives each tensor an allocation whose ends memcheck knows. API errors are
 # left out, since cuda-bindings probes for functions that a driver lacks; so are PyTorch's kernels.
 SANITIZER = compute-sanitizer --error-exitcode 1 --report-api-errors no \
-	--kernel-name-exclude kns=cudnn --kernel-name-exclude kns=_ZN
+	--kernel-name-exclude kns=_ZN
 sanitize: install
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) --tool memcheck "$(VENV)/bin/python" scripts/launch_kernels.py
 	$(SANITIZER) --tool racecheck "$(VENV)/bin/python" scripts/launch_kernels.py
