@@ -109,8 +109,8 @@ def test_tied_experts_go_to_the_lower_number():
         ]
 
 
-def test_a_long_chunks_items_are_packed_and_list_each_pair_once():
-    scores, batch = router_logits(randn(150, 1, 3), 0 * randn(3), 2, 1.0), batch_of((0, 0, 150))
+def test_a_large_rounds_items_are_packed_and_list_each_pair_once():
+    scores, batch = router_logits(randn(128, 1, 3), 0 * randn(3), 2, 1.0), batch_of((0, 0, 128))
     ids, _, _, (size, items, members, counts) = cuda.route(scores, batch)
     assert len(items) < ids.numel()
     served = [

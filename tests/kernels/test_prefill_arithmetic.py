@@ -1,15 +1,19 @@
 """Prefill's quicker arithmetic, BF16 weights as float16 and float16 sums, is safe for any input."""
 
+import subprocess
 from dataclasses import replace
 
 import pytest
 import torch
+import triton
 
 from shoal.engine import startup
 from shoal.engine.device import is_geforce
 from shoal.engine.runner import Runner
-from shoal.kernels.batch import Activations
+from shoal.kernels.batch import Activations, Counters
 from shoal.kernels.gemm.launcher import listing
+from shoal.kernels.runtime import nvrtc
+from shoal.kernels.runtime.launch import noting
 from shoal.quant.encoding import Encoding
 from shoal.quant.matrix import Experts, Matrix
 from tests.builders.folders import write_laguna
@@ -108,6 +112,23 @@ def test_experts_with_float16_sums_match_the_reference():
     assert gemms[0].problem().float16_sums
     expected = reference.expert_swiglu(weights, Activations(x), 16, routing, counters())
     assert_near(actual.values(), expected.values(), 3 * FLOAT16)
+
+
+@pytest.mark.parametrize("routed", [False, True])
+def test_float16_sums_spill_no_register_on_an_rtx_3090(routed, tmp_path):
+    meta = torch.device("meta")
+    matrix = Matrix.zeros(Encoding.Q4_K, 2048, 2048, 256 if routed else 1, meta)
+    matrix, batch = replace(matrix, float16_sums=True), batch_of((0, 0, 4096))
+    x = Activations.empty(4096, 2048, Counters(meta))
+    with noting() as launches:
+        if routed:
+            routing = cuda.route(router_logits(randn(4096, 1, 256), randn(256), 8, 1.0), batch)
+            cuda.expert_swiglu(Experts(matrix, None), x, 1024, routing, Counters(meta))
+        else:
+            cuda.matmul([matrix], x)
+    (code := tmp_path / "gemm.cubin").write_bytes(nvrtc.cubin(launches[-1].kernel, 86))
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", code]
+    assert " STACK:0 " in subprocess.check_output(command, text=True)
 
 
 def test_a_round_keeps_its_arithmetic():

@@ -5,20 +5,23 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from shoal.kernels.batch import DeferredMatmul
+from shoal.kernels.batch import Activations, DeferredMatmul
 from shoal.kernels.gemm import autotune, launch_shapes
 from shoal.kernels.gemm.launcher import listing
 from shoal.progress import silent
 from shoal.quant.encoding import Encoding
 from shoal.quant.matrix import Experts
 from tests.kernels.support import (
+    DEVICE,
     GPU,
     activations,
+    assert_near,
     batch_of,
     counters,
     cuda,
     matrix_and_weights,
     randn,
+    reference,
     router_logits,
 )
 
@@ -54,6 +57,29 @@ def test_every_candidate_gives_the_same_bits(kind, encoding, rows, monkeypatch):
     for shape in others:
         monkeypatch.setitem(launch_shapes.chosen, problem, shape)
         assert torch.equal(take(), expected), f"{shape} differs from {first}"
+
+
+@pytest.mark.parametrize("kind", ["dense", "experts"])
+def test_every_prefill_shape_gives_the_same_bits(kind, monkeypatch):
+    """Of 40 experts, some get no row, most a few, and two more than any block holds."""
+    x, dense = activations(randn(200, 256)), matrix_and_weights(BF16, 32, 256)[0]
+    weights = Experts(matrix_and_weights(Encoding.INT4_G32, 32, 256, 40)[0], dense)
+    bias = torch.cat([-torch.ones(30), torch.zeros(9), torch.ones(1)]).to(DEVICE)
+    routing = cuda.route(router_logits(randn(200, 1, 40), bias, 2, 1.0), batch_of((0, 0, 200)))
+
+    def take(ops=cuda, x=x):
+        if kind == "dense":
+            return ops.matmul([dense], x)
+        return ops.expert_swiglu(weights, x, 16, routing, counters()).values()
+
+    with listing() as gemms:
+        expected = take()
+    assert_near(expected, take(reference, Activations(x.values())), 6e-3)
+    problem = gemms[0].problem()
+    large = [problem._replace(bands=1024, max_rows=n) for n in launch_shapes.ROW_CLASSES[-2:]]
+    for shape in {shape for each in large for shape in launch_shapes.candidates(each)}:
+        monkeypatch.setitem(launch_shapes.chosen, problem, shape)
+        assert torch.equal(take(), expected), shape
 
 
 @pytest.fixture

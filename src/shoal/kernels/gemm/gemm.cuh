@@ -1,10 +1,12 @@
 // The arguments of the gemm kernels. launcher.py packs their fields, and defines these macros:
 //
-//   FIRST, SECOND            the two matrices' encodings. Both are COLUMNS wide
-//   CODEBOOKS                those of the two encodings, if they have any: see codebooks.cuh
+//   FIRST, SECOND            how to unpack the two matrices: see arithmetic.py. Both are COLUMNS
+//   wide CODEBOOKS                those of the two encodings, if they have any: see codebooks.cuh
 //   OUTPUTS, SECOND_OUTPUTS  their rows; of one expert, if ROUTED. The second may have none
 //   WEIGHT_SCALE             a constant factor on both matrices
 //   ROUTED                   the first matrix holds experts, and the second is the shared expert
+//   ROUTED_EXPERTS           how many experts the first matrix holds
+//   FLOAT16_SUMS             see prefill_gemm.cu
 //   CACHED                   the experts are in an expert cache: see CachedExperts in batch.py
 //   LISTED                   the rows come from a WorkList (batch.py). Otherwise ROUTED has one row
 //   FANOUT                   how many pairs of a token and an expert read the same row of `x`

@@ -12,14 +12,15 @@ from functools import cache
 from typing import NamedTuple
 
 from shoal.core import MAX_ROUND_ROWS
-from shoal.kernels.batch import PREFILL_BLOCK_ROWS, uses_decode_kernels
+from shoal.kernels.batch import uses_decode_kernels
 from shoal.kernels.runtime.nvrtc import MAX_SHARED_BYTES
 from shoal.quant import codebooks
 from shoal.quant.encoding import Encoding
 from shoal.quant.matrix import cdiv
 
+SHORT_CHUNK_ROWS = 1024
 # Passes share a launch shape if the same one of these is the first to reach their number of rows.
-ROW_CLASSES = (1, 8, MAX_ROUND_ROWS, 1024, 1 << 30)
+ROW_CLASSES = (1, 8, MAX_ROUND_ROWS, SHORT_CHUNK_ROWS, 1 << 30)
 _FEW_BANDS, _MAX_PARTS = 32, 8
 _ONE_WAVE = 132  # blocks that a large card runs at once, one on each multiprocessor
 
@@ -64,24 +65,18 @@ class PrefillShape(NamedTuple):
     warps: int
     groups: int  # of 8 tokens in a block
     resident: int  # blocks that must fit in a multiprocessor's registers
-    stages: int  # of the pipeline that copies activations to shared memory
-    late: bool  # the next weights are loaded only once the present ones are unpacked
-    step: int = 4  # an expert's rows are padded to a multiple of this many groups
-    even: bool = True
-    panel: int = 8
-    runs: int = 1
-    prefetches: bool = True
-    unroll: int = 1
-    pipe: int = 0
-    mid: bool = True
-    batched: bool = True
+    stages: int = 2  # of the pipeline that copies activations to shared memory
+    late: bool = True  # the next weights are loaded only once the present ones are unpacked
+    step: int = 2  # an expert's rows are padded to a multiple of this many groups
+    prefetches: bool = False  # L2 is asked for each tile of weights a tile ahead
 
     def blocks(self, bands: int) -> int:
-        return cdiv(bands, self.bands * self.warps * self.runs)
+        return cdiv(bands, self.bands * self.warps)
 
     def shared_bytes(self, problem: GemmProblem) -> int:
-        transposed = 64 * self.warps * (16 * self.bands + 4)
-        return 64 * self.groups + max(1024 * self.groups * self.stages, transposed)
+        """The tokens' offsets, and then the stages, whose room the epilogue reuses."""
+        stages = 1024 * self.groups * self.stages
+        return 2048 + max(stages, 64 * self.warps * (16 * self.bands + 4))
 
 
 LaunchShape = DecodeShape | PrefillShape
@@ -125,11 +120,19 @@ def _for_decode(problem: GemmProblem) -> list[tuple[int, int, int, bool]]:
 
 
 def _for_prefill(problem: GemmProblem) -> list[PrefillShape]:
-    """Three stages come first: with four, an RTX card's multiprocessor holds only one block."""
+    short = problem.max_rows <= SHORT_CHUNK_ROWS
     if not problem.routed and problem.bands * min(problem.max_rows, 4096) <= 128 * 1024:
-        return [PrefillShape(1, 4, 8, 2, 3, False)]  # larger blocks would be too few to fill a GPU
-    choices = (3, True), (4, True), (4, False) if problem.routed else (3, False)
-    return [PrefillShape(2, 4, PREFILL_BLOCK_ROWS // 8, 2, *choice) for choice in choices]
+        return [PrefillShape(1, 4, 8, 2, 4, late=False)]  # larger blocks would not fill a GPU
+    # Four bands a warp halve the reads of shared memory, but floats would take too many registers.
+    four_fit = problem.encodings[0].quantised and not (problem.tf32 or problem.float16_sums)
+    if problem.routed and short:  # an expert has few rows, so the weights' latency counts most
+        two = PrefillShape(2, 4, 4, 3, late=False, prefetches=True)
+        return [PrefillShape(4, 4, 4, 3), two] if four_fit else [two]
+    groups = 12 if problem.float16_sums else 16  # the most whose sums fit in registers
+    square = PrefillShape(2, 4, groups, 2, step=4)
+    if problem.routed:
+        return [PrefillShape(4, 4, 8, 2), square] if four_fit else [square]
+    return [square, PrefillShape(2, 4, 8, 2) if short else PrefillShape(2, 8, groups, 1)]
 
 
 def combine_shape(problem: GemmProblem, fanout: int) -> tuple[int, int]:

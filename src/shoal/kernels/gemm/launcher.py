@@ -67,7 +67,7 @@ class Gemm(NamedTuple):
         return arithmetic_for(self.first, self.second or self.first, self.rows)
 
     def problem(self) -> GemmProblem:
-        first, second, x, routing, (kind, out, *_), _ = self
+        first, second, x, routing, (kind, out, *_), *_ = self
         if first.columns % 8:
             raise ShoalError(
                 f"This model has a matrix {first.columns} wide, and the GPU kernels need multiples "
@@ -161,8 +161,8 @@ def launch_gemm(gemm: Gemm, shape: LaunchShape | None = None) -> None:
     problem, (first, second, _, routing, *_) = gemm.problem(), gemm
     shape = shape or launch_shapes.shape_for(problem)
     blocks = shape.blocks(first.bands_each)
-    if routing and not uses_decode_kernels(gemm.rows):  # each expert may have one that is not full
-        items = routing.ids.numel() // (8 * shape.groups) + first.experts + bool(second)
+    if routing and not uses_decode_kernels(gemm.rows):  # each expert's last block may not be full
+        items = routing.ids.numel() // (8 * shape.groups) + first.experts + 1
     elif routing:
         items = len(routing.work.items) if routing.work else routing.ids.numel()
     else:

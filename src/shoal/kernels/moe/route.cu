@@ -18,6 +18,6 @@ extern "C" __global__ void __launch_bounds__(256) route(const Arguments a) {
     if (threadIdx.x >= PER_TOKEN || !a.counts || position < 0) return;
     int expert = chosen[threadIdx.x], rank = atomicAdd(a.counts + expert, 1);
     a.members[expert * gridDim.x + rank] = pair;
-    if (rank % ITEM_SIZE == 0)
+    if (ITEM_SIZE && rank % max(ITEM_SIZE, 1) == 0)
         a.items[PACKED ? atomicAdd(a.counts + EXPERTS + 1, 1) : pair] = {expert + 1u, (word)rank};
 }

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from shoal.errors import ShoalError
 from shoal.kernels.batch import (
-    PREFILL_BLOCK_ROWS,
     Batch,
     RouterLogits,
     Routing,
@@ -16,12 +15,14 @@ from shoal.kernels.runtime import nvrtc
 from shoal.kernels.runtime.launch import launch
 
 _MAX_TOP_K = 31  # one warp writes a row's experts, a lane each, and one may be the shared expert
+_ITEM_ROWS = 8  # that share one read of an expert's weights in a round
 
 
 def route(router: RouterLogits, batch: Batch) -> Routing:
     routing, (rows, _, experts) = empty_routing(router), router.logits.shape
-    pairs, size, work = routing.ids.numel(), _item_size(rows), None
-    max_items = min(pairs, pairs // size + experts + router.spec.shared)
+    # Prefill gets no items, since its gemm cuts the lists up itself, to suit its launch shape.
+    pairs, size, work = routing.ids.numel(), _ITEM_ROWS * uses_decode_kernels(rows), None
+    max_items = size and min(pairs, pairs // size + experts + router.spec.shared)
     if rows > 1:
         items, counts = batch.counters.take(2 * max_items), batch.counters.take(experts + 2)
         work = WorkList(size, items.view(-1, 2), items.new_empty(experts + 1, rows), counts)
@@ -33,11 +34,6 @@ def route(router: RouterLogits, batch: Batch) -> Routing:
         *router_fields(router, batch.positions, routing), *(work[1:] if work else [None] * 3),
     )  # fmt: skip
     return routing._replace(work=work)
-
-
-def _item_size(rows: int) -> int:
-    """Rows that share one read of an expert's weights."""
-    return 8 if uses_decode_kernels(rows) else PREFILL_BLOCK_ROWS
 
 
 def empty_routing(router: RouterLogits) -> Routing:

@@ -54,6 +54,11 @@ DEVICE word unhoisted(word v) {
     return v;
 }
 
+DEVICE const char* unhoisted(const char* at) {
+    asm volatile("" : "+l"(at));
+    return at;
+}
+
 DEVICE void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
 // Starts copying 16 bytes to shared memory, or zeros if they are not `present`.
