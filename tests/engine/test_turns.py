@@ -5,8 +5,11 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from shoal.core import NoDrafts
 from shoal.engine import runner as runner_module
 from shoal.engine.graphs import Direct
+from shoal.engine.rounds import Span
+from shoal.engine.warmup import launches
 from tests.builders.folders import write_drafter, write_laguna
 from tests.engine.support import generate, random_tokens, started
 
@@ -46,6 +49,29 @@ def test_a_turn_that_only_the_device_can_place_gives_what_an_unpadded_chunk_does
     found, replays = converse(*pair, "cpu", as_a_gpu_does)
     assert replays >= len(TURNS)
     np.testing.assert_allclose(found, expected, rtol=0, atol=2e-4)
+
+
+def test_a_turn_is_padded_alike_with_a_drafter_whose_window_is_shorter(pair, device, tmp_path):
+    drafter, seen = write_drafter(tmp_path, pair[0], layers=1, window=16), []
+    with started(pair[0], device, draft=drafter, context=1024) as engine:
+        runner, span = engine.runner, Span(0, 0, TEXT[:400])
+        runner.pads_turns = True
+        assert runner.turn_shape(span, True).rows == runner.turn_shape(span, False).rows == 512
+        for proposer in (None, NoDrafts()):
+            seen.append(generate(engine, TEXT[:401], proposer, max_tokens=1, logprobs=5).logprobs)
+    assert seen[0] == seen[1]
+
+
+@pytest.mark.parametrize("context", [100, 600, 1000, 1500])
+def test_warming_up_stays_within_a_context_of_any_length(pair, context, monkeypatch):
+    pytest.importorskip("triton")
+    with started(pair[0], "cpu", context=context, attend=256, prefill="fast") as engine:
+        spans = []
+        monkeypatch.setattr(engine.runner, "round_without_graph", lambda *_: None)
+        monkeypatch.setattr(engine.runner, "prefill", lambda span, **_: spans.append(span))
+        launches(engine.runner)
+    assert max(start + len(tokens) for _, start, tokens in spans) == context
+    assert min(span.start for span in spans) == 0
 
 
 @pytest.mark.parametrize(

@@ -154,7 +154,7 @@ class Loop:
 
     def _finish_chunk(self, sequence: SequenceState, logprobs: list[TokenLogprobs]) -> None:
         request, is_finite = sequence.request, cache(self._executor.finish_prefill)
-        if sequence.slot < 0:  # its first round has failed it
+        if sequence.slot < 0:  # its first round could not be launched, so it has been removed
             if not is_finite():
                 self._executor.clear_nonfinite()
             return

@@ -62,9 +62,6 @@ class Runner:
         self.cache = KVCache(target.spec, capacity, self.ops, device)
         if drafter:
             self.draft_cache = KVCache(drafter.spec.body, capacity, self.ops, device)
-        self.storage = TensorStorage(
-            self.cache, self.draft_cache if drafter else None, capacity.host_bytes, device
-        )
         self.sampler = Sampler(capacity.slots, target.spec.vocab, device)
         self._greedy_slots = torch.full(
             (MAX_ROUND_ROWS,), self.sampler.greedy_slot, dtype=torch.int32, device=device
@@ -76,16 +73,21 @@ class Runner:
             workspace = Workspace(workspace_bytes, device)
             self.launcher = Graphs(self.round, device, rounds.MAX_RESULT_INTS, workspace)
             self.in_workspace = workspace.entered
-            if target.group.capturable:
-                self.turns = Graphs(self.turn, device, Batch.words(TURN_BUCKETS[-1], 1), workspace)
-            else:
+            if not target.group.capturable:
                 self.launcher = Direct(self.round_without_graph, device)
+            if target.spec.ranks == 1:  # the ranks' sums of many rows wait for the device
+                self.turns = Graphs(self.turn, device, Batch.words(TURN_BUCKETS[-1], 1), workspace)
+        # Last, since its pinned RAM is optional, and must not take what the graphs need.
+        self.storage = TensorStorage(
+            self.cache, self.draft_cache if drafter else None, capacity.host_bytes, device
+        )
         # The kernels pad a turn with or without its graph, so that both give the same bits.
         self.pads_turns = self.ops.kv_type != torch.float32
         # In a causal drafter the first drafts do not depend on the block's length.
         self._shortens_blocks = drafter and all(layer.causal for layer in drafter.spec.body.layers)
         self._paused: ForwardState | None = None  # a chunk that stopped between two layers
-        self._chunk_result: Callable[[], NDArray[np.int32]]  # waits for the last whole chunk's
+        # Waits for the last whole chunk, and gives the words of its `_end_chunk`.
+        self._chunk_result: Callable[[], NDArray[np.int32]]
         self._in_flight: tuple[RoundShape, Sequence[Span]]
 
     @torch.inference_mode()
@@ -163,12 +165,12 @@ class Runner:
         drafter, layers = self.drafter if encodes else None, layers or self.layers_left
         taps, turn = drafter.spec.taps if drafter else (), self.turn_shape(span, encodes, fast)
         pattern = self.capacity.kv.chunk_pattern(None if turn else start, fast)
-        # The drafter keeps only a window, so the rows before it need no encoding.
-        skip = max(0, len(tokens) - self.draft_cache.ring_tokens) if drafter else 0
+        skip = self._unencoded_rows(span, encodes)
         paused, self._paused = self._paused, None
         with self.in_workspace():
             batch = self._batch(span, turn.rows if turn else len(tokens))
-            tail = self._batch(Span(slot, start + skip, tokens[skip:])) if skip else batch
+            encoded = Span(slot, start + skip, tokens[skip:])
+            tail = self._batch(encoded, batch.rows - skip) if skip else batch
             caches = self.cache.for_prefill(batch, pattern)
             if paused:
                 state = paused.to(self.device)
@@ -183,18 +185,24 @@ class Runner:
 
     def turn_shape(self, span: Span, encodes: bool, fast: bool = False) -> TurnShape | None:
         """None unless the chunk is a turn."""
-        encodes, kv = encodes and self.drafter is not None, self.capacity.kv
-        rows = next((size for size in TURN_BUCKETS if size >= len(span.tokens)), 0)
-        rows = min(rows, self.capacity.chunk_tokens)
-        skips_rows = encodes and rows > self.draft_cache.ring_tokens
+        kv, rows = self.capacity.kv, next((n for n in TURN_BUCKETS if n >= len(span.tokens)), 0)
         skips_pages = kv.chunk_pattern(span.start, fast) != kv.chunk_pattern(span.start)
-        fits = self.pads_turns and rows and not (skips_rows or skips_pages)
-        return TurnShape(rows, encodes) if fits else None
+        if not (self.pads_turns and rows) or skips_pages:
+            return None
+        return TurnShape(min(rows, self.capacity.chunk_tokens), encodes and bool(self.drafter))
+
+    def _unencoded_rows(self, span: Span, encodes: bool) -> int:
+        """The drafter keeps only a window, so a chunk's rows before that need no encoding."""
+        if not (encodes and self.drafter):
+            return 0
+        return max(0, len(span.tokens) - self.draft_cache.ring_tokens)
 
     def replay_prefill(self, span: Span, encodes: bool, fast: bool = False) -> bool:
         """Cache a whole chunk from a CUDA graph, which keeps no states. False if it has none."""
         shape = self.turn_shape(span, encodes, fast)
-        if not (shape and self.turns and isinstance(self.launcher, Graphs)) or self._paused:
+        if not (shape and self.turns and isinstance(self.launcher, Graphs)):
+            return False
+        if self._paused or self._unencoded_rows(span, encodes):
             return False
         self.turns.start(shape, rounds.describe_chunk(span, shape.rows))
         self._chunk_result = self.turns.wait

@@ -135,9 +135,11 @@ def _cold_attention_bytes(spec: ModelSpec, capacity: CacheConfig, gpu: bool) -> 
         )
         extra = max(extra, SCAN_BYTES + index)
     heads = max((layer.heads for layer in spec.layers if not layer.window), default=0)
-    # The queries and a partial result. The other and the int8 queries reuse QKV's float32 sums.
+    # Two bfloat16 vectors a head: the query, and the result over the cold pages. The result over
+    # the hot pages and the int8 query fit in the memory that QKV's float32 sums have left.
     row = 4 * heads * coding.width + 4 * (heads + 2 * spec.kv_heads) * spec.head_dim
-    return capacity.chunk_tokens * (row + 12 * spec.hidden_size) + extra if gpu and extra else 0
+    row += 3 * 4 * spec.hidden_size  # the stream's share, as in `_row_bytes`
+    return capacity.chunk_tokens * row + extra if gpu and extra else 0
 
 
 def _row_bytes(spec: ModelSpec, gpu: bool) -> int:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from shoal.core import MAX_ROUND_ROWS, MAX_SPAN_ROWS
+from shoal.core import MAX_ROUND_ROWS, MAX_SPAN_ROWS, PAGE_TOKENS
 from shoal.engine import rounds
 from shoal.engine.rounds import Span
 from shoal.engine.runner import TURN_BUCKETS, Runner
@@ -34,12 +34,12 @@ def launches(runner: Runner) -> list[Launch]:
         runner.cache.full.cold.update_pool()
         runner.cache.full.quantise_pages(0, 0, 1)
         # Each doubling of a chunk's rows may divide its cold pages among half as many blocks.
-        last = (capacity.context - 1) // chunk * chunk
         for rows in sorted({min(n, chunk) for n in (*TURN_BUCKETS, 1024, 2048, chunk)}):
-            runner.prefill(Span(0, last, [0] * rows), encodes=True)
+            runner.prefill(Span(0, capacity.context - rows, [0] * rows), encodes=True)
         runner.prefill(Span(0, 0, [0] * chunk), encodes=True)
         if capacity.kv.fast_prefill:
-            runner.prefill(Span(0, last, [0] * chunk), encodes=True, fast=True)
+            rows = min(PAGE_TOKENS, chunk)
+            runner.prefill(Span(0, capacity.context - rows, [0] * rows), encodes=True, fast=True)
     return noted
 
 

@@ -18,8 +18,6 @@ from shoal.quant.matrix import Experts, Matrix, cdiv
 OUTLIER_FROM = 2.0**15  # activations this large are kept apart, since float16 ends at 65,504
 OUTLIER_SCALE = 2.0**29  # dividing by this takes OUTLIER_FROM to float16's least normal number
 
-PREFILL_BLOCK_ROWS = 128  # that one block of a prefill matmul multiplies
-
 
 def uses_decode_kernels(rows: int) -> bool:
     """True for every round, and for a prefill chunk that is as short as one.
@@ -139,7 +137,8 @@ class WorkList(NamedTuple):
     """The rows of a pass grouped by expert, so that an expert's weights are read once for many.
 
     A pair is a row with one of its experts, numbered as in the flattened `Routing.ids`. An item is
-    one block's work: at most `size` pairs that have the same expert.
+    one block's work: at most `size` pairs that have the same expert. In prefill `size` is 0 and
+    there are no items: each block finds its own from `counts`.
     """
 
     size: int

@@ -43,8 +43,8 @@ class KVConfig(NamedTuple):
     def fast_tokens(self) -> int:
         """How many tokens before its own chunk a token attends to in a fast prefill.
 
-        About 32 tokens share their picks, so they get half of what is read whole, if that is more
-        than one row's budget.
+        About 32 tokens share their picks, so they need more pages than one row does: half of
+        `attend.dense`, if that is more than `attend.budget`.
         """
         attend = self.attend or _FAST_PREFILL
         return max(attend.budget, attend.dense // 2)

@@ -51,7 +51,7 @@ class WeightLoader:
         PyTorch's rounding up of each.
         Those named by `in_ram` stay in pinned memory instead, where kernels can read them.
         With `experts`, the routed experts go into an expert cache.
-        `float16_sums` lets prefill's matmuls use those with these matrices.
+        With `float16_sums`, prefill sums its products with these matrices in float16.
         """
         self.device, self.nbytes, self._in_ram = device, 0, in_ram
         self._tensors, self._widen, self._shrink_to = tensors, widen, shrink_to

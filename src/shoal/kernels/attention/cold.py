@@ -24,7 +24,8 @@ from shoal.kernels.runtime.launch import launch
 from shoal.kernels.runtime.primitives import PAGE_TOKENS
 from shoal.quant.matrix import cdiv
 
-_QUERIES = 1 << 17  # a short chunk's pages are split until its blocks hold about so many in all
+# A short chunk's pages are split among more blocks, until queries times splits is about this.
+_QUERIES = 1 << 17
 _MAX_SPLITS = 8
 _COPIERS = 8  # programs for each head, which is enough to fill the PCIe bus
 TUNING = {"PREFETCHES": True, "ORDERED": False, "PLACE": 1}
@@ -92,7 +93,9 @@ def _kernel(queries: Queries, cold: ColdKV, selects: bool) -> tuple[nvrtc.Kernel
             BLOCKS=blocks, RESIDENT=8 // warps, PICK_TILES=1, **TUNING,
         )  # fmt: skip
         block = 16 * blocks * warps
-        return kernel, block, block * (width + 68) + warps // 4 * (128 * width + 1024)
+        # `Shared` in the kernel: for each query its levels and 17 floats, and for each token of a
+        # page its key, its value and 4 floats.
+        return kernel, block, block * (width + 4 * 17) + warps // 4 * 64 * (2 * width + 4 * 4)
     warps, eights, resident = prefill.block_shape(queries.heads.device, dim)
     warps = min(warps, tile // (8 * eights))
     block = 8 * eights * warps

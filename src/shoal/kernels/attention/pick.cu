@@ -46,38 +46,38 @@ extern "C" __global__ void __launch_bounds__(THREADS) pick(const Arguments a) {
         physical_pages[i] = is_cold(i) ? a.table[slot * a.width + first + i] : 0;
     float weights[EACH] = {};
     ROLLED for (int base = 0; base < GROUP; base += MEMBERS) {
-    float scores[MEMBERS][EACH], hot[MEMBERS], peaks[MEMBERS];
-    UNROLLED for (int member = 0; member < MEMBERS; member++) {
-        word index = group * GROUP + base + member;
-        hot[member] = lane() < SPLITS ? a.hot_lse[index * SPLITS + lane()] : MINUS_INFINITY;
-        UNROLLED for (int i = 0; i < EACH; i += 4) {
-            float4 four = *(const float4*)(a.scores + index * STRIDE + first + i);
-            float* to = scores[member] + i;
-            to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
+        float scores[MEMBERS][EACH], hot[MEMBERS], peaks[MEMBERS];
+        UNROLLED for (int member = 0; member < MEMBERS; member++) {
+            word index = group * GROUP + base + member;
+            hot[member] = lane() < SPLITS ? a.hot_lse[index * SPLITS + lane()] : MINUS_INFINITY;
+            UNROLLED for (int i = 0; i < EACH; i += 4) {
+                float4 four = *(const float4*)(a.scores + index * STRIDE + first + i);
+                float* to = scores[member] + i;
+                to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
+            }
         }
-    }
-    keep_order();
+        keep_order();
 
-    UNROLLED for (int member = 0; member < MEMBERS; member++) {
-        float peak = -1e30f, exp_sum = 0;
-        UNROLLED for (int i = 0; i < EACH; i++)
-            peak = is_cold(i) ? fmaxf(peak, scores[member][i]) : peak;
-        peaks[member] = peak = max_of<32>(peak);
-        UNROLLED for (int i = 0; i < EACH; i++)
-            exp_sum += scores[member][i] = is_cold(i) ? power_of_two(scores[member][i] - peak) : 0;
-        exp_sum = sum_of<32>(exp_sum);
-        if (!lane()) shares[base + member][warp()] = {peak, exp_sum};
-    }
-    __syncthreads();
-    UNROLLED for (int member = 0; member < MEMBERS; member++) {
-        float2 share = lane() < WARPS ? shares[base + member][lane()] : float2{-1e30f, 0};
-        float peak = max_of<32>(fmaxf(share.x, hot[member]));
-        float exp_sum =
-            sum_of<32>(share.y * power_of_two(share.x - peak) + power_of_two(hot[member] - peak));
-        float scale = __fdividef(power_of_two(peaks[member] - peak), exp_sum);
-        UNROLLED for (int i = 0; i < EACH; i++)
-            weights[i] = fmaf(scores[member][i], scale, weights[i]);
-    }
+        UNROLLED for (int member = 0; member < MEMBERS; member++) {
+            float peak = -1e30f, exp_sum = 0;
+            UNROLLED for (int i = 0; i < EACH; i++)
+                peak = is_cold(i) ? fmaxf(peak, scores[member][i]) : peak;
+            peaks[member] = peak = max_of<32>(peak);
+            UNROLLED for (int i = 0; i < EACH; i++)
+                exp_sum += scores[member][i] = is_cold(i) ? power_of_two(scores[member][i] - peak) : 0;
+            exp_sum = sum_of<32>(exp_sum);
+            if (!lane()) shares[base + member][warp()] = {peak, exp_sum};
+        }
+        __syncthreads();
+        UNROLLED for (int member = 0; member < MEMBERS; member++) {
+            float2 share = lane() < WARPS ? shares[base + member][lane()] : float2{-1e30f, 0};
+            float peak = max_of<32>(fmaxf(share.x, hot[member]));
+            float exp_sum =
+                sum_of<32>(share.y * power_of_two(share.x - peak) + power_of_two(hot[member] - peak));
+            float scale = __fdividef(power_of_two(peaks[member] - peak), exp_sum);
+            UNROLLED for (int i = 0; i < EACH; i++)
+                weights[i] = fmaf(scores[member][i], scale, weights[i]);
+        }
     }
 
     // Positive floats sort as their bits do. The leading 16 bits are more precise than 4-bit keys

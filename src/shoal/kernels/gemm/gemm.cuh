@@ -1,7 +1,7 @@
 // The arguments of the gemm kernels. launcher.py packs their fields, and defines these macros:
 //
-//   FIRST, SECOND            how to unpack the two matrices: see arithmetic.py. Both are COLUMNS
-//   wide CODEBOOKS                those of the two encodings, if they have any: see codebooks.cuh
+//   FIRST, SECOND            how to unpack the two matrices, both COLUMNS wide: see arithmetic.py
+//   CODEBOOKS                those of the two encodings, if they have any: see codebooks.cuh
 //   OUTPUTS, SECOND_OUTPUTS  their rows; of one expert, if ROUTED. The second may have none
 //   WEIGHT_SCALE             a constant factor on both matrices
 //   ROUTED                   the first matrix holds experts, and the second is the shared expert

@@ -181,6 +181,7 @@ DEVICE void repair(Operands in, bool outliers, Sums& acc) {
     float zero = 0;  // or NaN, if a total is not finite
     UNROLLED for (int i = 0; i < SUMS; i++) zero = fmaf(nth(acc, i), 0, zero);
     bool overflowed = __syncthreads_or(zero != 0);
+    static_assert(OUTLIERS == 0 && ORDINARY == 1);  // so the loop visits only the planes it needs
     ROLLED for (int plane = overflowed; plane >= !outliers; plane--) {
         word wanted[(SUMS + 31) / 32] = {};  // a bit for each total
         UNROLLED for (int i = 0; i < SUMS; i++) {
