@@ -121,7 +121,7 @@ def test_a_chunks_two_launch_shapes_give_the_same_bits(monkeypatch):
     kv, batch, results = paged(1, 64, 4), batch_of((1, 70, 150)), []
     queries = Queries(randn(150, 2, 64).bfloat16(), None)
     for shape in ((4, 4, 2), (8, 2, 1)):
-        monkeypatch.setattr(prefill, "_shape", lambda _, shape=shape: shape)
+        monkeypatch.setattr(prefill, "block_shape", lambda *_, shape=shape: shape)
         results.append(cuda.attend(queries, kv, 100, True, batch).planes)
     assert torch.equal(*results)
 
