@@ -20,8 +20,6 @@ from shoal.cli import main
 from shoal.engine.rounds import Span, describe
 from shoal.kernels.batch import Batch, PagedKV
 from shoal.kernels.kv_quant.layout import ColdKV, PageFormat, SparsePattern
-from shoal.kv.config import CacheConfig
-from shoal.synthetic.laguna import XS, xs_files
 from tests.builders.folders import TINY, write_drafter, write_laguna
 
 WIDTH, EXPERT_WIDTH, VOCAB, LENGTH, WINDOW = 64, 32, 512, 100, 32
@@ -154,22 +152,9 @@ def test_only_several_cards_pay_for_a_link():
             layers=[layer] * 2, head_dim=8, hidden_size=1000, vocab=4000, ranks=ranks
         )
         model = SimpleNamespace(spec=spec, tensors={})
-        report = projection.project([step], 2e12, model, None, CacheConfig(1, 512, 8, 512, 0))
+        report = projection.project([step], 2e12, model, None)
         show_projection(report)
         return {each["link"]: each["ms"] for each in report["rounds"]}
 
     assert projected(1) == {"": 2}
     assert projected(4) == pytest.approx({"quick": 2 + 0.1 + 0.005, "slow": 2 + 0.25 + 0.012})
-
-
-def test_laguna_xs_prefills_its_first_8k_at_6_8_gflop_a_token(tmp_path):
-    experts = SimpleNamespace(top_k=8)
-    layers = [
-        SimpleNamespace(heads=64 if i % 4 else 48, window=512 if i % 4 else None, experts=experts)
-        for i in range(XS.layers)
-    ]
-    target, _ = xs_files(tmp_path).values()
-    tensors = {tensor.name: tensor for tensor in target.tensors}
-    model = SimpleNamespace(spec=SimpleNamespace(layers=layers, head_dim=128), tensors=tensors)
-    exact, fast = (projection.prefill_flops(model, 8192, keys) / 8192 for keys in (8192, 64))
-    assert exact == pytest.approx(6.8e9, rel=0.02) and fast < exact

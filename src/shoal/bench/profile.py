@@ -262,13 +262,6 @@ def show_projection(projection: dict[str, Any]) -> None:
             for each in projection["rounds"]
         ),
     )
-    show_table(
-        ["Prefill", "exact, s", "--prefill fast, s"],
-        (
-            [f"{each['length']:,} tokens", f"{each['exact_s']:.2f}", f"{each['fast_s']:.2f}"]
-            for each in projection["prefill"]
-        ),
-    )
     print(*projection["assumptions"], "", sep="\n")
 
 

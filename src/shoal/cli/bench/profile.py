@@ -101,9 +101,7 @@ def _measure_profile(
         if runner.device.type == "cuda":
             rank_0, _ = shard(llm.checkpoint, None, 0, settings.gpus)
             body = runner.drafter.spec.body if runner.drafter else None
-            report["projection"] = project(
-                report["profiles"], bandwidth, rank_0, body, runner.capacity
-            )
+            report["projection"] = project(report["profiles"], bandwidth, rank_0, body)
             reports.save(report, json_file)
             show_projection(report["projection"])
         report["savings"] += drafter_ring(runner)
