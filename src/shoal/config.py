@@ -58,7 +58,7 @@ class Settings:
         "auto", "auto (the model's own drafter and lookup), none, lookup, or a drafter's name."
     )
     device: str = _setting("auto", "auto, cuda or cpu.")
-    gpus: int = _setting(1, "GPUs to split the model over; with --device cpu, processes.")
+    gpus: int = _setting(1, "GPUs to split the model over; with --device cpu, parts.")
     exchange: str = _setting(
         "auto", "Between GPUs: auto (NCCL), gloo (through RAM), or none, to measure one shard."
     )
@@ -66,7 +66,7 @@ class Settings:
         None, "Tokens of prompt and reply, such as 32k. Default: the model's, or what fits."
     )
     vram: int | str | None = _setting(
-        None, "Cap on the process's GPU memory, such as 23.5GiB. Default: what is free."
+        None, "Cap on GPU memory, such as 23.5GiB, or each card's: 24GiB,12GiB. Default: all free."
     )
     kv_bits: int | str = _setting(
         "auto", "16, 8, 4, or auto: the most at which the whole context stays on the card."
@@ -96,6 +96,9 @@ class Settings:
     expert_cache: int | str = _setting(
         "auto", "GPU memory for routed experts; the rest are in RAM. auto: all that the KV leaves."
     )
+    split: str = _setting(
+        "auto", "With --gpus: tensor, layers, or auto (tensor where it can be, else layers)."
+    )
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | PathLike):
@@ -112,6 +115,10 @@ class Settings:
             raise ShoalError(f"--gpus is {self.gpus!r}. Use 1 to {MAX_GPUS}.")
         if self.exchange not in ("auto", "gloo", "none"):
             raise ShoalError(f"--exchange is {self.exchange!r}. Use auto, gloo or none.")
+        if self.split not in ("auto", "tensor", "layers"):
+            raise ShoalError(f"--split is {self.split!r}. Use auto, tensor or layers.")
+        if self.split == "layers" and self.exchange != "auto":
+            raise ShoalError("--exchange is for --split tensor, not layers. Drop one of the two.")
         if self.prefill not in ("exact", "fast"):
             raise ShoalError(f"--prefill is {self.prefill!r}. Use exact or fast.")
         if self.residency not in ("draft", "lru"):
@@ -128,7 +135,22 @@ class Settings:
 
     @property
     def vram_bytes(self) -> int | None:
-        return None if self.vram is None else parse_bytes("--vram", self.vram, least=1)
+        """The cap, or the smallest of those listed."""
+        return min(self.vram_caps, default=None)
+
+    @property
+    def vram_caps(self) -> tuple[int, ...]:
+        """A cap for each card, or none at all."""
+        if self.vram is None:
+            return ()
+        listed = self.vram.split(",") if isinstance(self.vram, str) else [self.vram]
+        caps = tuple(parse_bytes("--vram", cap, least=1) for cap in listed)
+        if len(caps) not in (1, self.gpus):
+            raise ShoalError(
+                f"--vram lists {len(caps)} caps, and --gpus is {self.gpus}. Use --gpus "
+                f"{len(caps)}, or give one size such as 23.5GiB."
+            )
+        return caps * (self.gpus // len(caps))
 
     @property
     def cache_ram_bytes(self) -> int | None:
@@ -234,6 +256,7 @@ class SettingsKeywords(TypedDict, total=False):
     cache_disk: int | str
     chat_template: str | PathLike[str] | None
     expert_cache: int | str
+    split: str
 
 
 def parse_bytes(flag: str, value: int | str, *, least: int = 0) -> int:

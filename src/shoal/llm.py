@@ -49,6 +49,7 @@ class LLM:
         template = self.settings.read_chat_template()
 
         from shoal.distributed.fitting import prepare_start  # PyTorch takes seconds to import
+        from shoal.distributed.layers.startup import start_pipeline
         from shoal.distributed.leader import start_ranks
         from shoal.engine.startup import start_engine
 
@@ -56,7 +57,8 @@ class LLM:
         text = self.checkpoint.text
         self.tokenizer = Tokenizer(replace(text, chat_template=template or text.chat_template))
         self.template = ChatTemplate(self.tokenizer, self.checkpoint.spec.architecture)
-        start = start_ranks if settled.gpus > 1 else start_engine
+        start_split = start_pipeline if settled.split == "layers" else start_ranks
+        start = start_split if settled.gpus > 1 else start_engine
         engine = start(self.checkpoint, settled, progress or silent)
         self.client = EngineClient(engine)
         self._preparer = Preparer(self.tokenizer, self.template, engine.vocab, engine.context)

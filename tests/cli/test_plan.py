@@ -67,7 +67,7 @@ def plan_of_start_up(monkeypatch, settings, card):
         "free_bytes": free,
         "pinnable_bytes": lambda: None,
         "cap_tensors": lambda *_: None,
-        "_cuda_backend": lambda: None,
+        "backend_for": lambda _: None,
         "load": load,
     }
     for name, stand_in in stand_ins.items():

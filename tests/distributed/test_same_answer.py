@@ -83,7 +83,8 @@ def test_ranks_give_one_ranks_tokens_with_drafts_paging_batches_and_a_cache_hit(
 
 
 def test_every_method_of_the_executor_is_broadcast():
-    assert {name for name in vars(Executor) if name[0] != "_"} <= vars(BroadcastExecutor).keys()
+    methods = {name for name, value in vars(Executor).items() if callable(value)}
+    assert {name for name in methods if name[0] != "_"} <= vars(BroadcastExecutor).keys()
 
 
 @needs_gpu

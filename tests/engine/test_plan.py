@@ -236,7 +236,7 @@ def start_on_a_3090(xs, monkeypatch):
             (startup, "choose_device"): torch.device("cuda", 0),
             (startup, "open_drafter"): xs[1],
             (startup, "cap_tensors"): None,
-            (startup, "_cuda_backend"): None,
+            (startup, "backend_for"): None,
             (startup, "pinnable_bytes"): 16 * GIB if wsl else None,
         }
         for (module, name), result in stand_ins.items():

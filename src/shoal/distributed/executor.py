@@ -23,6 +23,7 @@ from shoal.engine.runner import Runner
 from shoal.kernels.kv_quant.layout import ColdAttentionModes
 
 if TYPE_CHECKING:
+    from shoal.kv.disk.folder import BlockBytes
     from shoal.kv.disk.tier import BlockStorage, Fence
 
 T = TypeVar("T")
@@ -116,7 +117,7 @@ class BroadcastStorage:
     def fence(self) -> Fence:
         return self._local.fence()
 
-    def view(self, block: int) -> memoryview:
+    def view(self, block: int) -> BlockBytes:
         return self._local.view(block)
 
     def _on_all_ranks(self, method: Callable[[*Args], None], *args: *Args) -> None:

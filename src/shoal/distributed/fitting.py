@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -13,11 +14,15 @@ from shoal.checkpoint.contents import Checkpoint, DraftCheckpoint, absent_bytes
 from shoal.checkpoint.hub.client import NoHeadersError
 from shoal.checkpoint.locate import check_pairing, is_published_laguna
 from shoal.config import Settings
+from shoal.distributed.layers.plan import plan_pipeline
+from shoal.distributed.layers.startup import stage_devices
 from shoal.distributed.rank import check_cards
-from shoal.distributed.rendezvous import first_place
+from shoal.distributed.rendezvous import first_place, given_place
 from shoal.distributed.shards import shard
+from shoal.distributed.split import Split, choose_split
 from shoal.engine.device import (
     choose_device,
+    each_gpu_bytes,
     free_bytes,
     has_card,
     pinnable_bytes,
@@ -38,7 +43,8 @@ def prepare_start(settings: Settings, progress: Progress = silent) -> tuple[Chec
     """Download the model and its drafter, unless their headers show that they could not start.
 
     In the settings that come back, the device is `cuda` or `cpu`, and `draft` is `lookup` if the
-    model's own drafter cannot be had. Every rank can start from them without the network.
+    model's own drafter cannot be had. With several GPUs, `split` is `tensor` or `layers`. Every
+    rank can start from them without the network.
     """
     check_pairing(settings.model, settings.draft)
     card_fault = why_no_gpu() if settings.device == "auto" and has_card() else None
@@ -46,7 +52,14 @@ def prepare_start(settings: Settings, progress: Progress = silent) -> tuple[Chec
         raise ShoalError(card_fault)
     settings = replace(settings, device=choose_device(settings.device).type)
     local_ranks = 1
-    if settings.exchange != "none":
+    if settings.split == "layers" and settings.gpus > 1:
+        if given_place(settings.gpus):
+            raise ShoalError(
+                "--split layers runs on one host, in one process. Start it without torchrun, or "
+                "use --split tensor."
+            )
+        stage_devices(settings)
+    elif settings.exchange != "none":
         place = first_place(settings.gpus)
         check_cards(place, settings)
         local_ranks = place.local_ranks
@@ -61,8 +74,11 @@ def prepare_start(settings: Settings, progress: Progress = silent) -> tuple[Chec
         model = opened(headers_only=True)
         drafter, settings = optional_drafter(model, settings, headers_only=True)
         absent = absent_bytes(model) or (drafter and absent_bytes(drafter))
-        card = _card_bytes(settings)
-        if absent or (card and _weight_bytes(model) > card * settings.gpus):
+        card, settings = _card_bytes(settings), _with_split(model, drafter, settings)
+        if settings.gpus > 1 and settings.split == "layers":
+            if absent:
+                _check_pipeline(model, drafter, settings)
+        elif absent or (card and _weight_bytes(model) > card * settings.gpus):
             ram, pinnable = free_bytes(torch.device("cpu")) // local_ranks, pinnable_bytes()
             planned = partial(plan_rank, model, drafter, settings, card, ram)
             wanted = planned(pinnable and pinnable // local_ranks).pinned_bytes * local_ranks
@@ -71,7 +87,34 @@ def prepare_start(settings: Settings, progress: Progress = silent) -> tuple[Chec
         if not absent:
             return model, settings
     model = opened(headers_only=False)
-    return model, optional_drafter(model, settings, headers_only=False)[1]
+    return model, _with_split(model, *optional_drafter(model, settings, headers_only=False))
+
+
+def _with_split(model: Checkpoint, drafter: DraftCheckpoint | None, settings: Settings) -> Settings:
+    if settings.gpus == 1:
+        return settings
+    ram = free_bytes(torch.device("cpu"))
+    split = split_for(model, drafter, settings, _cards(settings), ram, pinnable_bytes())
+    return replace(settings, split=split.kind)
+
+
+def split_for(
+    model: Checkpoint, drafter: DraftCheckpoint | None, settings: Settings,
+    cards: Sequence[int] | None, ram: int, pinnable: int | None,
+) -> Split:  # fmt: skip
+    """How to split a model over idle `cards` of these sizes, on a host with this much RAM."""
+    ranks, smallest = settings.gpus, min(cards) if cards else None
+    shares = ram // ranks, pinnable and pinnable // ranks
+    planned = partial(plan_rank, model, drafter, settings, smallest, *shares)
+    return choose_split(model, drafter, settings, cards, planned)
+
+
+def _check_pipeline(model: Checkpoint, drafter: DraftCheckpoint | None, settings: Settings) -> None:
+    cards, ram, pinnable = _cards(settings), free_bytes(torch.device("cpu")), pinnable_bytes()
+    planned = partial(plan_pipeline, model, drafter, settings, cards, ram)
+    wanted = planned(min(ram, pinnable or ram) if cards else None).total.pinned_bytes
+    if cards and pinnable:  # WSL2 tells its true limit only by refusing
+        planned(granted_pin(wanted, torch.device("cuda")))
 
 
 def optional_drafter(
@@ -121,6 +164,13 @@ def plan_rank(
     if card:
         return with_host_cache(plan, settings, ram, pinnable)
     return with_host_cache(plan, settings, ram - plan.nbytes)
+
+
+def _cards(settings: Settings) -> list[int] | None:
+    """What each GPU of a split has for the model when nothing else runs."""
+    totals = each_gpu_bytes(settings.gpus) if settings.device == "cuda" else []
+    caps = settings.vram_caps or [total - spare_bytes(total) for total in totals]
+    return list(map(min, caps, totals)) or None
 
 
 def _card_bytes(settings: Settings) -> int | None:

@@ -58,17 +58,26 @@ def shard(
     return model, drafter
 
 
+def obstacle(model: Checkpoint, drafter: DraftCheckpoint | None, ranks: int) -> str | None:
+    """Why they cannot be cut into so many shards, if they cannot."""
+    if cause := _obstacle(model.spec, _untied(model), ranks):
+        return cause
+    cause = _obstacle(drafter.spec.body, drafter.tensors, ranks) if drafter else None
+    return cause and f"{cause} (the drafter)"
+
+
 def check_divides(model: Checkpoint, drafter: DraftCheckpoint | None, ranks: int) -> None:
     parts = [(model.name, model.spec, _untied(model))]
     parts += [(drafter.name, drafter.spec.body, drafter.tensors)] if drafter else []
     for name, spec, tensors in parts:
-        if obstacle := _obstacle(spec, tensors, ranks):
+        if cause := _obstacle(spec, tensors, ranks):
             counts = range(1, model.spec.kv_heads + 1)
             fitting = [str(n) for n in counts if not any(_obstacle(*p[1:], n) for p in parts)]
+            layers = ", or --split layers" if ranks <= len(model.spec.layers) else ""
             alone = "" if spec is model.spec else ", or --draft lookup"
             raise ShoalError(
-                f"{name} cannot be split over {ranks} GPUs: {obstacle}. "
-                f"Use --gpus {' or '.join(fitting)}{alone}."
+                f"{name} cannot be split over {ranks} GPUs: {cause}. "
+                f"Use --gpus {' or '.join(fitting)}{alone}{layers}."
             )
 
 

@@ -54,6 +54,13 @@ def total_gpu_bytes() -> int | None:
     return None if why_no_gpu() else int(torch.cuda.get_device_properties(None).total_memory)
 
 
+def each_gpu_bytes(count: int) -> list[int]:
+    """The sizes of the first `count` cards, repeated if there are fewer. It opens none of them."""
+    present = 0 if why_no_gpu() else torch.cuda.device_count()
+    numbers = [number % present for number in range(count)] if present else []
+    return [int(torch.cuda.get_device_properties(number).total_memory) for number in numbers]
+
+
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
@@ -71,6 +78,12 @@ def total_bytes(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[1]
     _require_unix()
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def card_bytes(device: torch.device, cap: int | None) -> int:
+    """What the engine may take of a card where nothing else runs."""
+    total = total_bytes(device)
+    return min(cap or total - spare_bytes(total), total)
 
 
 def spare_bytes(total: int) -> int:

@@ -64,7 +64,8 @@ class Engine:
 
     def traffic(self) -> PoolTraffic:
         """The KV pool's reads and misses since start-up; zeros if it holds the whole context."""
-        return self.runner.cache.full.cold.traffic()
+        each = (runner.cache.full.cold.traffic() for runner in self.executor.runners)
+        return PoolTraffic(*map(sum, zip(*each, strict=True)))
 
     def use_disk(self, folder: CacheFolder, fingerprints: Fingerprints) -> None:
         """Keep prefixes across restarts. Call before any request."""

@@ -1,12 +1,13 @@
 """The executor: everything that the decode loop and the scheduler ask of the devices.
 
 They decide, and the executor carries out. This one drives a single device. With several GPUs,
-`distributed/executor.py` overrides each method so that every rank makes the same call.
+`distributed/executor.py` overrides each method so that every rank makes the same call, and
+`distributed/layers/executor.py` so that each pass goes through the cards in turn.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from shoal.config import SamplingParams
@@ -35,9 +36,26 @@ class PrefillChunk(NamedTuple):
 class Executor:
     """Runs passes on one `Runner`. The scheduler's page copies go to `storage`."""
 
+    chunks_ahead = 0  # whole chunks that may be left running while the next is launched
+
     def __init__(self, runner: Runner) -> None:
-        self.runner = runner
+        self.runner = runner  # the one that samples
         self.storage: BlockStorage = runner.storage
+
+    @property
+    def runners(self) -> Sequence[Runner]:
+        """All of this process's, in the order of their layers."""
+        return [self.runner]
+
+    @property
+    def layers_left(self) -> int:
+        """The layers that the paused chunk still has to run, or all if none is paused."""
+        return self.runner.layers_left
+
+    @property
+    def last_chunk(self) -> Callable[[], bool]:
+        """`finish_prefill` for the last whole chunk, valid while `chunks_ahead` more follow it."""
+        return self.finish_prefill
 
     def assign(
         self, slot: int, params: SamplingParams, prompt: Sequence[int], masked: bool
@@ -83,5 +101,5 @@ class Executor:
 
     def close(self) -> None:
         """Free the host store and the CUDA graphs, and let go of the runner."""
-        self.runner.storage.close()
-        del self.runner.launcher, self.runner.turns, self.runner, self.storage
+        self.runner.close()
+        del self.runner, self.storage

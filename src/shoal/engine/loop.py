@@ -8,7 +8,10 @@ from __future__ import annotations
 
 import math
 import time
+from collections import deque
+from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 from shoal.core import PAGE_TOKENS, FinishReason, Request, TokenLogprobs, Update, check_tokens
 from shoal.engine.device import out_of_memory, ran_out_of_memory
@@ -17,6 +20,7 @@ from shoal.engine.rounds import Outcome, Span, kinds_of
 from shoal.engine.scheduler import Scheduler, SequenceState
 from shoal.errors import BrokenModelError, ShoalError
 from shoal.kv.config import EXACT_TOKENS
+from shoal.kv.prefix.index import Prefix
 from shoal.speculation.speculator import RoundCost, Speculator
 
 SLICE_SECONDS = 0.1  # of prefill, between two rounds of the requests that are decoding
@@ -45,6 +49,15 @@ class Pacer:
         return self._layers
 
 
+class _LeftRunning(NamedTuple):
+    """A chunk that goes down a line of cards while the next is launched behind it."""
+
+    sequence: SequenceState
+    end: int
+    is_finite: Callable[[], bool]  # waits for it
+    prefix: Prefix | None  # that was saved after it
+
+
 class Loop:
     """Has the executor run the chunks and rounds that the scheduler picks, and collects updates."""
 
@@ -60,7 +73,9 @@ class Loop:
         self._pattern = self._kv.pattern
         self._paused: SequenceState | None = None  # its chunk has stopped between two layers
         self._in_flight: list[SequenceState] = []  # those of the round that has been launched
-        self._charged = executor.runner.expert_traffic  # what requests' stats already count
+        self._ahead: deque[_LeftRunning] = deque()  # all of one sequence, the oldest first
+        # For each runner, the traffic that requests' stats already count.
+        self._charged = [runner.expert_traffic for runner in executor.runners]
         self._cost: RoundCost | None = None  # of that round; `seconds` is its start until it ends
         # True during `advance`. An exception leaves it set, so that half-written state never
         # reaches the prefix cache.
@@ -83,10 +98,15 @@ class Loop:
         # In a paused chunk some layers are ahead of others, which is no state to cache. So that
         # sequence runs to the end of its chunk, and `_finish_chunk` removes it.
         if sequence and sequence is not self._paused:
-            self._scheduler.remove(sequence, cacheable=not self.mid_step)
+            launched = bool(self._ahead) and self._ahead[0].sequence is sequence
+            if launched:
+                self._catch_up()
+            if not launched or sequence.slot >= 0:  # or a NaN has removed it
+                self._scheduler.remove(sequence, cacheable=not self.mid_step)
 
     def drain(self) -> None:
-        """Wait for the round in flight, whose tokens are dropped."""
+        """Wait for the passes in flight. A round's tokens are dropped."""
+        self._catch_up()
         if self._in_flight:
             self._in_flight = []
             self._executor.finish_round()
@@ -102,6 +122,8 @@ class Loop:
             request.stats.queued_s = max(sequence.started_at - request.made_at, 0)
             masked = bool(request.constraint)
             self._executor.assign(sequence.slot, sequence.params, sequence.tokens, masked)
+        if len(self._scheduler.running) > 1:
+            self._catch_up()
         if chunk := self._scheduler.next_chunk():
             self._prefill_and_start_round(*chunk)
         else:
@@ -117,7 +139,7 @@ class Loop:
         end = min(end, exact_from) if fast else end
         layers = None
         if any(other.decoding for other in self._scheduler.running):
-            layers = self._pacer.layers(time.perf_counter(), self._executor.runner.layers_left)
+            layers = self._pacer.layers(time.perf_counter(), self._executor.layers_left)
         span = Span(sequence.slot, start, tokens[start:end])
         scored = tokens[start + 1 : end + 1] if request.scores_prompt else ()
         alternatives = sequence.params.logprobs or 0
@@ -127,16 +149,46 @@ class Loop:
 
     def _prefill_and_start_round(self, sequence: SequenceState, end: int) -> None:
         logprobs = self._start_chunk(sequence, end)
+        if logprobs is not None and self._may_run_ahead(sequence):
+            is_finite, prefix = self._executor.last_chunk, self._scheduler.save_unchecked(sequence)
+            self._ahead.append(_LeftRunning(sequence, sequence.cached, is_finite, prefix))
+            self._catch_up(leaving=self._executor.chunks_ahead)
+            return
         # A reply's first round is queued right behind its prompt, and the copies that save the
         # prompt behind that. So the first token waits for neither them nor the host.
         replies = self._is_wanted(sequence) and not sequence.request.scores_prompt
         round_first = replies and sequence.decoding
         if round_first:
             self._start_round(timed=False)
+        self._catch_up()
         if logprobs is not None:
             self._finish_chunk(sequence, logprobs)
         if not round_first:
             self._start_round(timed=False)
+
+    def _may_run_ahead(self, sequence: SequenceState) -> bool:
+        """Whether its next chunk may be launched before this one ends. No round must be waiting."""
+        alone = self._scheduler.running == [sequence] and self._is_wanted(sequence)
+        more = not (sequence.decoding or sequence.request.scores_prompt)
+        return self._executor.chunks_ahead > 0 and alone and more
+
+    def _catch_up(self, leaving: int = 0) -> None:
+        """Wait for the chunks that were left running, but for the last `leaving` of them."""
+        while len(self._ahead) > leaving:
+            sequence, end, is_finite, prefix = self._ahead.popleft()
+            finite = is_finite()
+            self._scheduler.checked(prefix, keep=finite and sequence.slot >= 0)
+            self._charge_traffic([sequence])
+            if not finite:
+                leaving = 0  # the later chunks have read its keys
+                self._executor.clear_nonfinite()
+            if sequence.slot < 0:
+                continue
+            if not finite:
+                self._fail(sequence, _broken_model("while reading the prompt"))
+            elif self._is_wanted(sequence):
+                sequence.request.stats.prefilled_tokens = end
+                self.updates.append(Update(sequence.request, phase="prefill"))
 
     def _start_chunk(self, sequence: SequenceState, end: int) -> list[TokenLogprobs] | None:
         """Gives the scored tokens' log-probabilities, or None if the chunk has paused or failed."""
@@ -154,7 +206,7 @@ class Loop:
 
     def _finish_chunk(self, sequence: SequenceState, logprobs: list[TokenLogprobs]) -> None:
         request, is_finite = sequence.request, cache(self._executor.finish_prefill)
-        if sequence.slot < 0:  # its first round has failed it
+        if sequence.slot < 0:  # its first round, or an earlier chunk, has failed it
             if not is_finite():
                 self._executor.clear_nonfinite()
             return
@@ -240,17 +292,20 @@ class Loop:
 
     def _charge_traffic(self, sequences: list[SequenceState]) -> float:
         """Share out the experts fetched since the last call. Gives their seconds on the bus."""
-        runner = self._executor.runner
-        if runner.expert_cache is None:
-            return 0.0
-        new, self._charged = runner.expert_traffic.since(self._charged), runner.expert_traffic
-        for i, sequence in enumerate(sequences):
-            hits, misses, nbytes = ((count + i) // len(sequences) for count in new)
-            stats = sequence.request.stats
-            stats.expert_hits += hits
-            stats.expert_misses += misses
-            stats.expert_fetched_bytes += nbytes
-        return new.fetched_bytes / runner.expert_cache.bus_bytes_per_s
+        seconds = 0.0
+        for card, runner in enumerate(self._executor.runners):
+            if runner.expert_cache is None:
+                continue
+            new = runner.expert_traffic.since(self._charged[card])
+            self._charged[card] = runner.expert_traffic
+            for i, sequence in enumerate(sequences):
+                hits, misses, nbytes = ((count + i) // len(sequences) for count in new)
+                stats = sequence.request.stats
+                stats.expert_hits += hits
+                stats.expert_misses += misses
+                stats.expert_fetched_bytes += nbytes
+            seconds += new.fetched_bytes / runner.expert_cache.bus_bytes_per_s
+        return seconds
 
     def _extend(self, sequence: SequenceState, outcome: Outcome, now: float) -> None:
         """Add a round's tokens to a sequence, then end it or choose its next drafts."""

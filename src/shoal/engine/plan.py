@@ -7,8 +7,10 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from shoal.checkpoint.contents import Checkpoint, DraftCheckpoint
+from shoal.checkpoint.spec import DraftSpec
 from shoal.config import Settings
 from shoal.core import PAGE_TOKENS
 from shoal.engine.sizes import Sizes
@@ -18,9 +20,9 @@ from shoal.models.expert_cache import ExpertCacheConfig
 from shoal.quant.encoding import Encoding
 from shoal.quant.matrix import cdiv
 
-_GPU_CHUNK_TOKENS, _CPU_CHUNK_TOKENS = 4096, 512
+GPU_CHUNK_TOKENS, _CPU_CHUNK_TOKENS = 4096, 512
 _MIN_CONTEXT, _MIN_POOL_PAGES = 1024, 128
-_DRAFTER_ENCODINGS = (None, Encoding.Q8_0, Encoding.Q4_0)  # None keeps it as stored
+DRAFTER_ENCODINGS = (None, Encoding.Q8_0, Encoding.Q4_0)  # None keeps it as stored
 # Beside an expert cache, a context longer than this is halved until its KV takes only this share
 # of what the two have between them.
 _AMPLE_CONTEXT, _KV_SHARE = 32768, 1 / 6
@@ -31,6 +33,16 @@ _INCLUSIVE_RAM_SHARE, _EXCLUSIVE_FROM = 0.75, 0.85
 _DRAFTER_SHARE = 1 / 32  # of the weights: room that the choice of KV bits leaves for a drafter
 _NOTICED_BYTES = 100 * 2**20  # less than this may be the driver's own, not another program's
 _SHORT_CONTEXT, _SHORT_POOL = 0.75, 0.5  # shares of an idle card's, below which the user is warned
+
+
+class PartOfModel(NamedTuple):
+    """What a stage of a layer split needs to know of the others."""
+
+    share: float = 1.0  # of the model's weights
+    taps_for: DraftSpec | None = None  # the drafter, whose taps pass through every stage
+
+
+_WHOLE_MODEL = PartOfModel()
 
 
 @dataclass(frozen=True)
@@ -72,7 +84,7 @@ class MemoryPlan:
 def plan_memory(
     checkpoint: Checkpoint, drafter: DraftCheckpoint | None, settings: Settings, *,
     gpu: bool, budget: int, card: int | None = None, pinnable: int | None = None,
-    ram: int | None = None,
+    ram: int | None = None, part: PartOfModel = _WHOLE_MODEL,
 ) -> MemoryPlan:  # fmt: skip
     """The longest context up to the one wanted, then the largest pool, within `budget` bytes.
 
@@ -88,7 +100,9 @@ def plan_memory(
             f"--context is {asked:,} tokens, but {checkpoint.name} was made for at most "
             f"{spec.max_context:,}. Ask for that or fewer."
         )
-    planner = _Planner(checkpoint, drafter, settings, gpu, budget, card or budget, pinnable, ram)
+    planner = _Planner(
+        checkpoint, drafter, settings, gpu, budget, card or budget, pinnable, ram, part
+    )
     if not planner.sizes.experts or (settings.expert_cache_bytes is None and not gpu):
         return planner.plan(planner.wanted, None)
     if settings.expert_cache_bytes is not None:
@@ -111,15 +125,16 @@ class _Planner:
     def __init__(
         self, checkpoint: Checkpoint, drafter: DraftCheckpoint | None, settings: Settings,
         gpu: bool, budget: int, card: int, pinnable: int | None, ram: int | None,
+        part: PartOfModel,
     ) -> None:  # fmt: skip
         self._checkpoint, self._drafts, self._settings = checkpoint, bool(drafter), settings
         self._gpu, self._budget, self._card, self._pinnable = gpu, budget, card, pinnable
         usable_ram = None if ram is None else ram - min(_SPARE_RAM_BYTES, ram // 4)
         self._for_experts = min(x for x in (pinnable, usable_ram, 2**62) if x is not None)
-        self.sizes = Sizes(checkpoint, drafter, gpu)
+        self.sizes, self._share = Sizes(checkpoint, drafter, gpu, part.taps_for), part.share
         self.wanted = settings.context_tokens or checkpoint.spec.max_context
         self._shortest = settings.context_tokens or min(_MIN_CONTEXT, self.wanted)
-        bits = settings.fixed_kv_bits or (_bits(checkpoint, self.wanted, card) if gpu else 16)
+        bits = settings.fixed_kv_bits or (kv_bits(checkpoint, self.wanted, card) if gpu else 16)
         kv = KVConfig(bits, settings.attended, settings.prefill == "fast")
         self._kv = kv._replace(look_ahead=settings.residency == "draft")
         self._fixed_pages = settings.pool_tokens and settings.pool_tokens // PAGE_TOKENS
@@ -142,7 +157,7 @@ class _Planner:
             return sum(sizes.parts(capacity(context, pages), encoding, in_ram, slots).values())
 
         # A quantised drafter is accepted a little less often, so it gives way only as needed.
-        for encoding in _DRAFTER_ENCODINGS if gpu and self._drafts else [None]:  # noqa: B007
+        for encoding in DRAFTER_ENCODINGS if gpu and self._drafts else [None]:  # noqa: B007
             if needs(wanted, fixed) <= budget:
                 break
 
@@ -221,12 +236,12 @@ class _Planner:
     def _least_bytes(self, context: int, slots: int | None) -> int:
         """With a working pool, the smallest drafter, and the embedding in RAM."""
         capacity = self._capacity(context, self.working_pages(context))
-        return sum(self.sizes.parts(capacity, _DRAFTER_ENCODINGS[-1], True, slots).values())
+        return sum(self.sizes.parts(capacity, DRAFTER_ENCODINGS[-1], True, slots).values())
 
     def _capacity(self, context: int, pages: int | None) -> CacheConfig:
         """With a pool of `pages`, or by default of just the context's."""
         whole = cdiv(context, PAGE_TOKENS)
-        pages, chunk = pages or whole, _GPU_CHUNK_TOKENS if self._gpu else _CPU_CHUNK_TOKENS
+        pages, chunk = pages or whole, GPU_CHUNK_TOKENS if self._gpu else _CPU_CHUNK_TOKENS
         paging = self._kv._replace(resident_pages=pages if pages < whole else None)
         slots = self._settings.max_concurrent
         physical_pages = min(max(pages, whole), slots * whole)
@@ -238,12 +253,13 @@ class _Planner:
         every, absent = self.sizes.expert_bytes(count), self.sizes.expert_bytes(count - slots)
         if absent > room:
             files = sum(tensor.nbytes for tensor in self._checkpoint.tensors.values())
+            fitting = (files - absent + room) * self._checkpoint.spec.ranks / self._share
             raise ShoalError(
                 f"The card holds {slots / count:.0%} of the experts of {self._checkpoint.name}. "
                 f"The rest need {(absent + plan.paged_bytes) / 2**30:.1f} GiB of pinned RAM, and "
                 f"{self._for_experts / 2**30:.1f} GiB can be had. Free some RAM (WSL2 pins far "
                 "less than Linux does), or choose a file of the model of at most "
-                f"{(files - absent + room) * self._checkpoint.spec.ranks / 1e9:.1f} GB."
+                f"{fitting / 1e9:.1f} GB."
             )
         exclusive = every > room * _INCLUSIVE_RAM_SHARE or slots > count * _EXCLUSIVE_FROM
         return replace(
@@ -330,13 +346,13 @@ def _most(limit: int, budget: int, needs: Callable[[int], int]) -> int:
     return bisect_right(range(1, limit + 1), budget, key=needs)
 
 
-def _bits(checkpoint: Checkpoint, context: int, card: int) -> int:
+def kv_bits(checkpoint: Checkpoint, context: int, card: int) -> int:
     """The most KV bits at which the whole context stays on an idle card.
 
     Bits change the answer, so they must not depend on the drafter, the slots or other programs.
     """
     sizes, usual = Sizes(checkpoint, None, gpu=True), Settings()
-    pages, chunk = cdiv(context, PAGE_TOKENS), min(_GPU_CHUNK_TOKENS, context)
+    pages, chunk = cdiv(context, PAGE_TOKENS), min(GPU_CHUNK_TOKENS, context)
     for bits in (16, 8):
         kv = KVConfig(bits, usual.attended)
         parts = sizes.parts(CacheConfig(usual.max_concurrent, context, pages, chunk, 0, kv), None)

@@ -5,8 +5,10 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from copy import copy
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -25,6 +27,7 @@ from shoal.kv.config import CacheConfig
 from shoal.kv.device.cache import KVCache
 from shoal.kv.device.calibration import CalibratingCache
 from shoal.kv.device.full import PagedPrefillCache
+from shoal.kv.device.layer import LayerCache
 from shoal.kv.prefix.storage import TensorStorage
 from shoal.models.dflash import DFlash
 from shoal.models.layers import ForwardState
@@ -88,12 +91,24 @@ class Runner:
         self._chunk_result: Callable[[], NDArray[np.int32]]  # waits for the last whole chunk's
         self._in_flight: tuple[RoundShape, Sequence[Span]]
 
+    def close(self) -> None:
+        """Free the host store and the CUDA graphs, which would keep the weights alive."""
+        self.storage.close()
+        del self.launcher, self.turns
+        vars(self).pop("_chunk_result", None)
+
+    def alone(self) -> Self:
+        """A shallow copy without the drafter, whose passes need no other stage of a layer split."""
+        detached = copy(self)
+        detached.drafter = None
+        return detached
+
     @torch.inference_mode()
     def round(self, shape: RoundShape, packed: Tensor) -> Tensor:
         """Verify, sample, accept, draft. Plain decoding is a round with no drafts."""
         ops, drafter, state = self.ops, self.drafter if shape.encodes else None, self.sampler.state
         batch, caches = shape.batch(packed), self.cache.for_round(shape.kinds)
-        states, taps = self.target(batch, caches, drafter.spec.taps if drafter else ())
+        states, taps = self._verify(batch, caches, self._taps(shape.encodes))
         logits = self.target.logits(states)
         choices = ops.sample(logits, batch, state)
         accepted = ops.accept(batch, choices.tokens, state.counts)
@@ -113,6 +128,11 @@ class Runner:
         counters = self.expert_cache.counters if self.expert_cache else None
         return rounds.pack(accepted, choices, drafts, alternatives, counters)
 
+    def _verify(
+        self, batch: Batch, caches: Sequence[LayerCache], taps: Sequence[int]
+    ) -> tuple[Activations, list[Tensor]]:
+        return self.target(batch, caches, taps)
+
     def round_without_graph(self, shape: RoundShape, packed: Tensor) -> Tensor:
         with self.in_workspace():
             return self.round(shape, packed)
@@ -129,7 +149,7 @@ class Runner:
         if isinstance(self.launcher, Graphs):
             rows = _ROW_BUCKETS[bisect_left(_ROW_BUCKETS, rows)]
             sequences = 1 << (sequences - 1).bit_length()
-        block, encodes = 0, self.drafter is not None and drafts is not None
+        block, encodes = 0, bool(self._taps(drafts is not None))
         if self.drafter and drafts:
             whole = self.drafter.spec.block
             block = min(drafts + 1 if self._shortens_blocks else whole, whole)
@@ -138,11 +158,14 @@ class Runner:
         return RoundShape(rows, sequences, encodes, block, top, kinds)
 
     def start_round(self, spans: Sequence[Span], shape: RoundShape) -> None:
-        self.launcher.start(shape, rounds.describe(spans, shape.rows, shape.sequences))
+        self._launch_round(shape, rounds.describe(spans, shape.rows, shape.sequences))
         self._in_flight = shape, spans
         if any(shape.kinds):
             with torch.inference_mode():
                 self.cache.full.cold.update_pool()
+
+    def _launch_round(self, shape: RoundShape, described: Sequence[int]) -> None:
+        self.launcher.start(shape, described)
 
     def finish_round(self) -> list[Outcome]:
         packed = self.launcher.wait()
@@ -161,19 +184,16 @@ class Runner:
         """
         (slot, start, tokens), stack = span, self.target.stack
         drafter, layers = self.drafter if encodes else None, layers or self.layers_left
-        taps, turn = drafter.spec.taps if drafter else (), self.turn_shape(span, encodes, fast)
+        taps, turn = self._taps(encodes), self.turn_shape(span, encodes, fast)
         pattern = self.capacity.kv.chunk_pattern(None if turn else start, fast)
         # The drafter keeps only a window, so the rows before it need no encoding.
-        skip = max(0, len(tokens) - self.draft_cache.ring_tokens) if drafter else 0
+        skip = max(0, len(tokens) - self.tapped_rows) if taps else 0
         paused, self._paused = self._paused, None
         with self.in_workspace():
             batch = self._batch(span, turn.rows if turn else len(tokens))
             tail = self._batch(Span(slot, start + skip, tokens[skip:])) if skip else batch
             caches = self.cache.for_prefill(batch, pattern)
-            if paused:
-                state = paused.to(self.device)
-            else:
-                state = stack.enter(self.target.embed(batch), batch, taps, skip)
+            state = paused.to(self.device) if paused else self._begin_chunk(batch, taps, skip)
             stack.advance(state, layers, batch, caches, taps)
             if state.layer < len(stack.layers):
                 self._paused = state.to(torch.device("cpu"))  # a round needs the workspace
@@ -183,10 +203,10 @@ class Runner:
 
     def turn_shape(self, span: Span, encodes: bool, fast: bool = False) -> TurnShape | None:
         """None unless the chunk is a turn."""
-        encodes, kv = encodes and self.drafter is not None, self.capacity.kv
+        encodes, kv = bool(self._taps(encodes)), self.capacity.kv
         rows = next((size for size in TURN_BUCKETS if size >= len(span.tokens)), 0)
         rows = min(rows, self.capacity.chunk_tokens)
-        skips_rows = encodes and rows > self.draft_cache.ring_tokens
+        skips_rows = encodes and rows > self.tapped_rows
         skips_pages = kv.chunk_pattern(span.start, fast) != kv.chunk_pattern(span.start)
         fits = self.pads_turns and rows and not (skips_rows or skips_pages)
         return TurnShape(rows, encodes) if fits else None
@@ -196,20 +216,35 @@ class Runner:
         shape = self.turn_shape(span, encodes, fast)
         if not (shape and self.turns and isinstance(self.launcher, Graphs)) or self._paused:
             return False
-        self.turns.start(shape, rounds.describe_chunk(span, shape.rows))
-        self._chunk_result = self.turns.wait
+        self._launch_turn(self.turns, shape, rounds.describe_chunk(span, shape.rows))
         return True
+
+    def _launch_turn(
+        self, turns: Graphs[TurnShape], shape: TurnShape, described: NDArray[np.int32]
+    ) -> None:
+        turns.start(shape, described)
+        self._chunk_result = turns.wait
 
     @torch.inference_mode()
     def turn(self, shape: TurnShape, packed: Tensor) -> Tensor:
         """`prefill` as a graph captures it: only the device knows the chunk's place and length."""
         batch, stack = Batch.over(packed, shape.rows, shape.rows), self.target.stack
-        drafter = self.drafter if shape.encodes else None
-        taps = drafter.spec.taps if drafter else ()
+        drafter, taps = self.drafter if shape.encodes else None, self._taps(shape.encodes)
         caches = self.cache.for_prefill(batch, self.capacity.kv.chunk_pattern(None))
-        state = stack.enter(self.target.embed(batch), batch, taps)
+        state = self._begin_chunk(batch, taps, 0)
         stack.advance(state, len(stack.layers), batch, caches, taps)
         return self._end_chunk(state, batch, drafter, batch)
+
+    def _taps(self, encodes: bool) -> Sequence[int]:
+        return self.drafter.spec.taps if encodes and self.drafter else ()
+
+    @property
+    def tapped_rows(self) -> int:
+        """How many of a chunk's last rows the drafter takes in."""
+        return self.draft_cache.ring_tokens
+
+    def _begin_chunk(self, batch: Batch, taps: Sequence[int], skipped: int) -> ForwardState:
+        return self.target.stack.enter(self.target.embed(batch), batch, taps, skipped)
 
     def _end_chunk(
         self, state: ForwardState, batch: Batch, drafter: DFlash | None, encoded: Batch
@@ -225,7 +260,14 @@ class Runner:
 
     def finish_prefill(self) -> bool:
         """Wait for the last whole chunk. False if it computed a NaN or an infinity."""
-        packed = self._chunk_result()
+        return self.last_chunk()
+
+    @property
+    def last_chunk(self) -> Callable[[], bool]:
+        return partial(self._read_chunk, self._chunk_result)
+
+    def _read_chunk(self, result: Callable[[], NDArray[np.int32]]) -> bool:
+        packed = result()
         if self.expert_cache:
             self.expert_traffic = rounds.unpack_traffic(packed)
         return bool(packed[0])
@@ -250,7 +292,10 @@ class Runner:
             calibrating = [
                 CalibratingCache(c) if isinstance(c, PagedPrefillCache) else c for c in caches
             ]
-            self.target(batch, calibrating)
+            self._calibration_pass(batch, calibrating)
+
+    def _calibration_pass(self, batch: Batch, caches: Sequence[LayerCache]) -> None:
+        self.target(batch, caches)
 
     @torch.inference_mode()
     def logprobs(
@@ -278,4 +323,7 @@ class Runner:
     def _batch(self, span: Span, rows: int | None = None) -> Batch:
         rows = rows or len(span.tokens)
         packed = torch.from_numpy(rounds.describe_chunk(span, rows))
-        return Batch.over(packed.to(self.device), rows, rows)
+        return Batch.over(self._upload(packed), rows, rows)
+
+    def _upload(self, words: Tensor) -> Tensor:
+        return words.to(self.device)

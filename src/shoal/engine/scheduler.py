@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from shoal.config import SamplingParams
 from shoal.core import Proposer, Request
-from shoal.kv.prefix.index import Match, PrefixIndex
+from shoal.kv.prefix.index import Match, Prefix, PrefixIndex
 from shoal.kv.prefix.pages import Page, Storage
 
 if TYPE_CHECKING:
@@ -181,6 +181,19 @@ class Scheduler:
         elif self._save_is_due(sequence):
             self._save(sequence, end, is_finite)
 
+    def save_unchecked(self, sequence: SequenceState) -> Prefix | None:
+        """In place of `save_prefilled`, for a chunk that nothing will wait for yet.
+
+        No request can use the prefix until it has been `checked`.
+        """
+        if not self._save_is_due(sequence):
+            return None
+        return self._add_prefix(sequence, sequence.cached, lambda: None)
+
+    def checked(self, prefix: Prefix | None, keep: bool) -> None:
+        if prefix and self.prefixes.checked(prefix, keep) and self.disk:
+            self.disk.offer(prefix)
+
     def decoded(self, sequence: SequenceState, tokens: list[int]) -> None:
         first = sequence.cached // self.limits.page_tokens
         sequence.tokens += tokens
@@ -245,15 +258,19 @@ class Scheduler:
     def _save(
         self, sequence: SequenceState, tokens: int, is_finite: Callable[[], bool] = lambda: True
     ) -> None:
+        if (prefix := self._add_prefix(sequence, tokens, is_finite)) and self.disk:
+            self.disk.offer(prefix)
+
+    def _add_prefix(
+        self, sequence: SequenceState, tokens: int, is_finite: Callable[[], bool | None]
+    ) -> Prefix | None:
         """Offer the prefix cache the whole pages among the sequence's first `tokens` tokens."""
         pages = tokens // self.limits.page_tokens
-        if pages * self.limits.page_tokens > sequence.saved and self._reuses(sequence):
-            sequence.saved = pages * self.limits.page_tokens
-            drafter = sequence.proposer.uses_drafter
-            whole = sequence.pages[:pages]
-            prefix = self.prefixes.add(sequence.tokens, whole, sequence.slot, drafter, is_finite)
-            if prefix and self.disk:
-                self.disk.offer(prefix)
+        if pages * self.limits.page_tokens <= sequence.saved or not self._reuses(sequence):
+            return None
+        sequence.saved = pages * self.limits.page_tokens
+        drafter, whole = sequence.proposer.uses_drafter, sequence.pages[:pages]
+        return self.prefixes.add(sequence.tokens, whole, sequence.slot, drafter, is_finite)
 
     def _reuses(self, sequence: SequenceState) -> bool:
         return sequence.request.reuse and self._storage.host_blocks > 0

@@ -15,6 +15,7 @@ from shoal.kernels.sampling.state import SamplerState
 from shoal.kv.config import CacheConfig
 from shoal.kv.device.cache import KVCache
 from shoal.kv.host import STAGING_BYTES
+from shoal.kv.prefix.storage import block_bytes
 from shoal.models.dflash import DFlash
 from shoal.models.expert_cache import staging_bytes
 from shoal.models.loader import WeightLoader
@@ -36,16 +37,20 @@ _META = torch.device("meta")
 class Sizes:
     """Measures by building the model and its caches on the meta device, so it cannot drift."""
 
-    def __init__(self, checkpoint: Checkpoint, drafter: DraftCheckpoint | None, gpu: bool) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, drafter: DraftCheckpoint | None, gpu: bool,
+        taps_for: DraftSpec | None = None,
+    ) -> None:  # fmt: skip
+        """`taps_for` is a drafter on another card, whose taps pass through this one."""
         self._spec, self._drafter, self._gpu = checkpoint.spec, drafter, gpu
+        self._tapping = drafter.spec if drafter else taps_for
         self._ops = TorchBackend()
         self._ops.kv_type = torch.bfloat16 if gpu else torch.float32
         weights = WeightLoader(checkpoint.tensors, _META, widen=not gpu)
         self._target = Target(self._ops, weights, checkpoint.spec)
         self._weights = weights.nbytes
-        self._embedding_bytes = self._target.embedding.bands.nbytes * (
-            gpu and not self._target.tied
-        )
+        movable = gpu and self._target.has_embedding and not self._target.tied
+        self._embedding_bytes = self._target.embedding.bands.nbytes if movable else 0
         self._drafters: dict[Encoding | None, int] = {}
         self._routed = self._target.stack.routed_matrices
         self.experts = self._routed[0].experts if self._routed else 0  # in each layer
@@ -82,8 +87,12 @@ class Sizes:
         parts |= {"hot pages": kv.full.hot_bytes + cold.table_bytes, "rings": rings}
         sampler = SamplerState.bytes_for(capacity.slots + 1, self._spec.vocab)
         parts["tables"] = sampler + _TABLE_BYTES * self._gpu
-        drafter = self._drafter.spec if self._drafter else None
-        return parts | {"workspace": workspace_bytes(self._spec, drafter, capacity, self._gpu)}
+        workspace = workspace_bytes(self._spec, self._tapping, capacity, self._gpu)
+        return parts | {"workspace": workspace}
+
+    def block_bytes(self, capacity: CacheConfig) -> int:
+        """Of one block of the prefix cache."""
+        return block_bytes(KVCache(self._spec, capacity, self._ops, _META))
 
     def paged_bytes(self, capacity: CacheConfig, lean: bool) -> int:
         """On the host: every record, if the pool cannot hold them all, and a lean embedding."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import cycle, islice
 from os import PathLike
@@ -41,7 +43,7 @@ from shoal.kv.device import calibration
 from shoal.models.dflash import DFlash
 from shoal.models.loader import WeightLoader
 from shoal.models.opening import open_drafter
-from shoal.models.target import Target
+from shoal.models.target import Target, is_tied
 from shoal.models.tensor_parallel import SINGLE_RANK_GROUP, TPGroup
 from shoal.progress import Progress, silent
 from shoal.speculation.speculator import Speculator
@@ -58,12 +60,12 @@ def start_engine(
     progress: Progress = silent,
     parallel: ParallelContext = SINGLE_RANK,
 ) -> Engine:
-    device, folder = choose_device(settings.device), _open_folder(settings, parallel)
+    device, folder = choose_device(settings.device), open_folder(settings, parallel)
     gpu, name = device.type == "cuda", drafter_name(checkpoint, settings)
     drafter = open_drafter(name, checkpoint.spec, progress) if name else None
     checkpoint, drafter = parallel.shard(checkpoint, drafter)
     # Ranks connect first, so that a bad link shows before the load, and NCCL's memory is not free.
-    budget = _budget(device, settings.vram_bytes, parallel.connect())
+    budget = budget_of(device, settings.vram_bytes, parallel.connect())
     if gpu:
         budget = parallel.min_over_ranks(budget)
         plan = _plan_on_gpu(checkpoint, drafter, settings, device, budget, parallel)
@@ -74,45 +76,67 @@ def start_engine(
     if gpu:
         outside_pytorch = plan.parts["runtime"] - ROUNDING_BYTES + plan.parts.get("exchange", 0)
         cap_tensors(device, settings.vram_bytes and settings.vram_bytes - outside_pytorch)
-    try:
-        ops = _cuda_backend() if gpu else TorchBackend()
-        runner = load(checkpoint, drafter, plan, ops, device, progress, parallel.group)
-        parallel.barrier(plan)
-        speculator = Speculator(
-            drafter.spec.block - 1 if drafter else 0,
-            settings.draft in ("auto", "lookup"),
-            settings.fixed_drafts,
-            drafter.name if drafter else "",
-            checkpoint.drafter,
+    with explaining_memory(checkpoint, budget):
+        runner = load(
+            checkpoint, drafter, plan, backend_for(device), device, progress, parallel.group
         )
+        parallel.barrier(plan)
         if gpu:
             warmup.warm_up(runner, progress)
             check_new_card(runner, checkpoint, progress)
         _calibrate(runner, checkpoint)
-        if runner.expert_cache:
-            runner.expert_cache.measure_bus(ops)
-            runner.expert_traffic = runner.expert_cache.traffic()  # warm-up is no request's
+        measure_bus(runner)
+    engine = Engine(
+        runner, speculator_for(checkpoint, drafter, settings), checkpoint.text, plan,
+        summary(drafter, plan, device, device_name(device)), parallel.executor(runner),
+    )  # fmt: skip
+    if folder:
+        target, extra = target_fingerprint(checkpoint, device.type, runner.cache), b""
+        if drafter:
+            extra = drafter_fingerprint(drafter, plan.shrink_drafter_to, runner.draft_cache)
+        joint = parallel.joint_fingerprint
+        use_disk(engine, folder, settings, joint(target), extra and joint(extra))
+    return engine
+
+
+@contextmanager
+def explaining_memory(checkpoint: Checkpoint, budget: int) -> Iterator[None]:
+    """Turns a failed allocation during start-up into an error that gives the remedy."""
+    try:
+        yield
     except (RuntimeError, MemoryError) as error:
         if not ran_out_of_memory(error):
             raise
         when = f"while {checkpoint.name} was starting, though {budget / 2**30:.1f} GiB was free"
         raise out_of_memory(when, error) from None
-    summary = _summary(drafter, plan, device)
-    engine = Engine(runner, speculator, checkpoint.text, plan, summary, parallel.executor(runner))
-    if folder:
-        from shoal.kv.disk.tier import Fingerprints
 
-        target, extra = target_fingerprint(checkpoint, device.type, runner.cache), b""
-        if drafter:
-            extra = drafter_fingerprint(drafter, plan.shrink_drafter_to, runner.draft_cache)
-        engine.use_disk(
-            folder,
-            Fingerprints(
-                parallel.joint_fingerprint(target), extra and parallel.joint_fingerprint(extra)
-            ),
-        )
-        engine.summary += f", {settings.cache_disk_bytes / 2**30:.1f} GiB in {folder.path}"
-    return engine
+
+def speculator_for(
+    checkpoint: Checkpoint, drafter: DraftCheckpoint | None, settings: Settings
+) -> Speculator:
+    return Speculator(
+        drafter.spec.block - 1 if drafter else 0,
+        settings.draft in ("auto", "lookup"),
+        settings.fixed_drafts,
+        drafter.name if drafter else "",
+        checkpoint.drafter,
+    )
+
+
+def measure_bus(runner: Runner) -> None:
+    if runner.expert_cache:
+        runner.expert_cache.measure_bus(runner.ops)
+        runner.expert_traffic = runner.expert_cache.traffic()  # warm-up is no request's
+
+
+def use_disk(
+    engine: Engine, folder: CacheFolder, settings: Settings, target: bytes, drafter: bytes
+) -> None:
+    """`target` and `drafter` are their fingerprints."""
+    from shoal.kv.disk.tier import Fingerprints
+
+    engine.use_disk(folder, Fingerprints(target, drafter))
+    engine.summary += f", {settings.cache_disk_bytes / 2**30:.1f} GiB in {folder.path}"
 
 
 def drafter_name(checkpoint: Checkpoint, settings: Settings) -> str | PathLike[str] | None:
@@ -124,10 +148,19 @@ def load(
     checkpoint: Checkpoint, drafter: DraftCheckpoint | None, plan: MemoryPlan, ops: Backend,
     device: torch.device, progress: Progress = silent, group: TPGroup = SINGLE_RANK_GROUP,
 ) -> Runner:  # fmt: skip
+    models = load_models(checkpoint, drafter, plan, ops, device, progress, group)
+    return Runner(*models, plan.capacity, device, plan.parts["workspace"])
+
+
+def load_models(
+    checkpoint: Checkpoint, drafter: DraftCheckpoint | None, plan: MemoryPlan, ops: Backend,
+    device: torch.device, progress: Progress = silent, group: TPGroup = SINGLE_RANK_GROUP,
+    loading: str = "Loading the model",
+) -> tuple[Target, DFlash | None]:  # fmt: skip
     widen, gpu = type(ops) is TorchBackend, device.type == "cuda"
     opened = partial(WeightLoader, device=device, widen=widen)
     # A forward pass reads few rows of the embedding, so it is the first thing to move to RAM.
-    in_ram = ["token_embd"] if gpu and plan.paged_bytes and "output" in checkpoint.tensors else []
+    in_ram = ["token_embd"] if gpu and plan.paged_bytes and not is_tied(checkpoint.tensors) else []
     nbytes = gpu * (plan.parts["weights"] + plan.parts.get("expert cache", 0))
     weights = opened(
         checkpoint.tensors, block_bytes=nbytes, in_ram=in_ram, experts=plan.experts,
@@ -138,13 +171,13 @@ def load(
         nbytes, encoding = gpu * plan.parts["drafter"], plan.shrink_drafter_to
         extra = opened(drafter.tensors, block_bytes=nbytes, shrink_to=encoding)
         dflash = DFlash(target, extra, drafter.spec)
-    weights.read("Loading the model", progress)
+    weights.read(loading, progress)
     if drafter:
         extra.read("Loading the drafter", progress)
     if gpu:
         torch.cuda.empty_cache()
         pinned.release_cached(device)  # before the KV cache pins its own, where that is scarce
-    return Runner(target, dflash, plan.capacity, device, plan.parts["workspace"])
+    return target, dflash
 
 
 def _sums_in_float16(plan: MemoryPlan, device: torch.device) -> bool:
@@ -189,18 +222,23 @@ def granted_pin(nbytes: int, device: torch.device) -> int:
 
 
 def _calibrate(runner: Runner, checkpoint: Checkpoint) -> None:
-    """Measure the scale of each key channel on a fixed text, where keys will be quantised."""
-    cold = runner.cache.full.cold
-    if cold.layers and (cold.all.coding.bits < 16 or cold.all.keys is not None):
-        ids = checkpoint.text.tokenizer.encode(calibration.TEXT, add_special_tokens=False).ids
-        known = [token for token in ids if token < checkpoint.spec.vocab] or [0]
-        count = min(calibration.TOKENS, runner.capacity.chunk_tokens)
+    if tokens := calibration_tokens([runner], checkpoint):
         # The scales are part of the disk cache's keys, so other rounding would orphan its files.
         with plain_arithmetic():
-            runner.calibrate(list(islice(cycle(known), count)))
+            runner.calibrate(tokens)
 
 
-def _open_folder(settings: Settings, parallel: ParallelContext) -> CacheFolder | None:
+def calibration_tokens(runners: Sequence[Runner], checkpoint: Checkpoint) -> list[int]:
+    """The fixed text on which each key channel's scale is measured, if keys will be quantised."""
+    stores = [runner.cache.full.cold for runner in runners]
+    if not any(c.layers and (c.all.coding.bits < 16 or c.all.keys is not None) for c in stores):
+        return []
+    ids = checkpoint.text.tokenizer.encode(calibration.TEXT, add_special_tokens=False).ids
+    known = [token for token in ids if token < checkpoint.spec.vocab] or [0]
+    return list(islice(cycle(known), min(calibration.TOKENS, runners[0].capacity.chunk_tokens)))
+
+
+def open_folder(settings: Settings, parallel: ParallelContext) -> CacheFolder | None:
     if settings.cache_path is None:
         return None
     if os.name != "posix":
@@ -208,7 +246,7 @@ def _open_folder(settings: Settings, parallel: ParallelContext) -> CacheFolder |
     return parallel.open_folder(settings.cache_path, settings.cache_disk_bytes)
 
 
-def _budget(device: torch.device, vram: int | None, exchange_bytes: int = 0) -> int:
+def budget_of(device: torch.device, vram: int | None, exchange_bytes: int = 0) -> int:
     """Adds back what CUDA's context and NCCL have taken, since the plan counts both as its own."""
     free = free_bytes(device)
     if device.type != "cuda":
@@ -219,13 +257,21 @@ def _budget(device: torch.device, vram: int | None, exchange_bytes: int = 0) -> 
     return min(free, vram - torch.cuda.memory_reserved(device))
 
 
-def _cuda_backend() -> TorchBackend:
+def backend_for(device: torch.device) -> TorchBackend:
+    if device.type != "cuda":
+        return TorchBackend()
     from shoal.kernels.cuda_backend import CudaBackend  # Triton is not there on every platform
 
     return CudaBackend()
 
 
-def _summary(drafter: DraftCheckpoint | None, plan: MemoryPlan, device: torch.device) -> str:
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def summary(
+    drafter: DraftCheckpoint | None, plan: MemoryPlan, device: torch.device, where: str
+) -> str:
     gpu = device.type == "cuda"
     drafting = f"drafter {drafter.name}" if drafter else "no drafter"
     if plan.shrink_drafter_to:
@@ -245,7 +291,6 @@ def _summary(drafter: DraftCheckpoint | None, plan: MemoryPlan, device: torch.de
             f"{plan.expert_ram_bytes / 2**30:.1f} GiB of RAM"
         )
     return (
-        f"{torch.cuda.get_device_name(device) if gpu else 'CPU'}, "
-        f"context {plan.capacity.context:,}, {drafting}, "
+        f"{where}, context {plan.capacity.context:,}, {drafting}, "
         f"{attention}, up to {plan.nbytes / 2**30:.1f} GiB, {reuse}"
     )

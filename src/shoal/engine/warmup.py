@@ -8,6 +8,7 @@ import torch
 
 from shoal.core import MAX_ROUND_ROWS, MAX_SPAN_ROWS
 from shoal.engine import rounds
+from shoal.engine.executor import Executor, PrefillChunk
 from shoal.engine.rounds import Span
 from shoal.engine.runner import TURN_BUCKETS, Runner
 from shoal.kernels.kv_quant.layout import ColdAttentionModes
@@ -44,7 +45,12 @@ def launches(runner: Runner) -> list[Launch]:
 
 
 def warm_up(runner: Runner, progress: Progress) -> None:
-    """Compile the kernels, time the gemms' launch shapes, and capture the usual graphs."""
+    compile_and_tune(runner, progress)
+    capture(Executor(runner), progress)
+
+
+def compile_and_tune(runner: Runner, progress: Progress) -> None:
+    """Compile the kernels, and time the gemms' launch shapes."""
     from shoal.kernels.gemm.autotune import tune
     from shoal.kernels.gemm.launcher import listing
     from shoal.kernels.runtime.launch import compile_ahead
@@ -54,12 +60,17 @@ def warm_up(runner: Runner, progress: Progress) -> None:
     with torch.inference_mode():
         tune(gemms, runner.in_workspace, progress)
     torch.cuda.empty_cache()
+
+
+def capture(executor: Executor, progress: Progress) -> None:
+    """Run the largest chunk, and capture the usual graphs."""
+    runner = executor.runner
     capacity, pattern = runner.capacity, runner.capacity.kv.pattern
     tokens = [i % runner.target.spec.vocab for i in range(capacity.chunk_tokens)]
-    runner.prefill(Span(0, 0, tokens), encodes=True)
-    for rows in TURN_BUCKETS:
-        if runner.replay_prefill(Span(0, 0, tokens[:rows]), encodes=True):
-            runner.finish_prefill()
+    turns = [Span(0, 0, tokens[:rows]) for rows in TURN_BUCKETS] if runner.turns else []
+    for span in (Span(0, 0, tokens), *(turn for turn in turns if runner.turn_shape(turn, True))):
+        executor.prefill(PrefillChunk(span, uses_drafter=True, fast=False, layers=None))
+        executor.finish_prefill()
     lengths = (capacity.context - 1, pattern.cold_from, 0)
     shapes = [runner.shape(MAX_ROUND_ROWS, capacity.slots, _ALL, alternatives=True)]
     shapes += dict.fromkeys(
@@ -69,6 +80,6 @@ def warm_up(runner: Runner, progress: Progress) -> None:
         for drafts in (_ALL, 7, 0)
     )
     for done, shape in enumerate(shapes, 1):
-        runner.start_round([], shape)
-        runner.finish_round()
+        executor.start_round([], shape)
+        executor.finish_round()
         progress("Warming up", done, len(shapes))

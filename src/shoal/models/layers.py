@@ -241,7 +241,8 @@ class Stack:
             mlp.next_mlp = after
         for layer in reversed(self.layers):
             following = layer.attention.link_prefetch(layer.mlp.link_prefetch(following))
-        final_norm = weights.vector("output_norm")
+        # A stage of a layer split ends on the norm with which the next stage's layers begin.
+        final_norm = weights.vector("next_norm" if "next_norm" in weights else "output_norm")
         self._norms = [*(layer.attention_norm for layer in self.layers), final_norm]
         self._frequencies = {
             layer.rope: torch.tensor(layer.rope.frequencies, device=weights.device)

@@ -60,7 +60,7 @@ class WeightLoader:
         self._block = torch.zeros(block_bytes, dtype=torch.uint8, device=device)
         self.expert_cache = experts and ExpertCache(experts, tensors, device)
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._tensors
 
     def vector(self, name: str) -> Tensor:

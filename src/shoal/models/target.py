@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 import torch
@@ -17,17 +17,27 @@ from shoal.models.loader import WeightLoader
 from shoal.models.tensor_parallel import SINGLE_RANK_GROUP, TPGroup
 
 
+def is_tied(tensors: Container[str]) -> bool:
+    """Whether the head is the embedding's matrix."""
+    return "output_norm" in tensors and "output" not in tensors
+
+
 class Target:
+    """As one stage of a layer split, it has only those of its two ends that `weights` hold."""
+
     def __init__(
         self, ops: Backend, weights: WeightLoader, spec: ModelSpec,
         group: TPGroup = SINGLE_RANK_GROUP,
     ) -> None:  # fmt: skip
         self.ops, self.spec, self.group = ops, spec, group
-        self.embedding = weights.matrix("token_embd", scale=spec.scales.embedding)
+        self.has_embedding, self.has_head = "token_embd" in weights, "output_norm" in weights
+        if self.has_embedding:
+            self.embedding = weights.matrix("token_embd", scale=spec.scales.embedding)
         self.stack = Stack(ops, weights, spec, group)
-        self.tied = "output" not in weights  # the head is the embedding's matrix
-        head = self.embedding if self.tied else weights.matrix("output")
-        self.head = replace(head, scale=spec.scales.logits)
+        self.tied = is_tied(weights)
+        if self.has_head:
+            head = self.embedding if self.tied else weights.matrix("output")
+            self.head = replace(head, scale=spec.scales.logits)
 
     def __call__(
         self, batch: Batch, caches: Sequence[LayerCache], taps: Sequence[int] = ()

@@ -76,8 +76,8 @@ def compare_first_layers(runner: Runner) -> Comparison:
     comparison, config = Comparison(_SLACK), runner.capacity
     tokens = min(_PAGES * PAGE_TOKENS, config.chunk_tokens)
     pages, rng = cdiv(tokens, PAGE_TOKENS), random.Random(0)
-    short, spec = copy(runner), runner.target.spec
-    short.target, short.drafter = copy(runner.target), None
+    short, spec = runner.alone(), runner.target.spec
+    short.target = copy(runner.target)
     short.target.spec = replace(spec, layers=spec.layers[:_LAYERS])
     short.target.stack = copy(runner.target.stack)
     short.target.stack.layers = runner.target.stack.layers[:_LAYERS]
@@ -107,7 +107,8 @@ def compare_first_layers(runner: Runner) -> Comparison:
 def _entry(runner: Runner, checkpoint: Checkpoint) -> dict[str, str]:
     """The key under which a passed check is remembered: all that decides the compiled kernels."""
     encodings = sorted({tensor.encoding.name for tensor in checkpoint.tensors.values()})
-    choices = runner.capacity.kv.bits, bool(runner.expert_cache), runner.target.head.float16_sums
+    float16_sums = runner.target.stack.layers[0].attention.output.float16_sums
+    choices = runner.capacity.kv.bits, bool(runner.expert_cache), float16_sums
     model = repr((checkpoint.spec, encodings, *choices))
     return {
         "card": torch.cuda.get_device_name(runner.device),

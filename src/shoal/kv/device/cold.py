@@ -88,7 +88,7 @@ class ColdStore:
 
     def refresh(self, pages: Sequence[int]) -> None:
         """After these physical pages were written in `home`, update their copies in the pool."""
-        if self.all.paging:
+        if self.layers and self.all.paging:
             places = self.all.places
             numbers = upload(pages, torch.int32, places.device)
             counts = torch.full_like(places[:, 0], len(pages))
@@ -100,7 +100,7 @@ class ColdStore:
 
         The copies run on the GPU while the host prepares the next round.
         """
-        if self.all.paging:
+        if self.layers and self.all.paging:
             self._ops.admit(self.all, self._scores, self._look_ahead, self._traffic, self._moves)
             self._ops.fetch(self.all, self._moves)
 

@@ -30,7 +30,13 @@ _LOCK_WAIT_S = 30.0
 log = logging.getLogger("shoal")
 
 Blocks = Sequence[memoryview]
-View = Callable[[int], memoryview]  # the bytes of a host block
+BlockBytes = memoryview | tuple[memoryview, ...]  # under a layer split, a piece for each card
+View = Callable[[int], BlockBytes]  # the bytes of a host block
+
+
+def _pieces(blocks: Sequence[int], view: View) -> Blocks:
+    viewed = (each if isinstance(each, tuple) else (each,) for each in map(view, blocks))
+    return [piece for pieces in viewed for piece in pieces]
 
 
 class CacheFolder:
@@ -68,13 +74,11 @@ class CacheFolder:
 
     def load(self, entry: Entry, blocks: Sequence[int], view: View) -> bool:
         """Like `read`, with host blocks given by number."""
-        return self.read(entry, list(map(view, blocks)))
+        return self.read(entry, _pieces(blocks, view))
 
     def store(self, prefix: Sequence[Entry], entry_blocks: EntryBlocks, view: View) -> None:
         """Like `write`, with host blocks given by number."""
-        self.write(
-            prefix, {entry: list(map(view, blocks)) for entry, blocks in entry_blocks.items()}
-        )
+        self.write(prefix, {entry: _pieces(blocks, view) for entry, blocks in entry_blocks.items()})
 
     def drop(self, entry: Entry) -> None:
         with suppress(OSError):

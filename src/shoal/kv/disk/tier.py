@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from shoal.errors import ShoalError
 from shoal.kv.disk.entries import Entry, EntryBlocks, HashChain
-from shoal.kv.disk.folder import CacheFolder
+from shoal.kv.disk.folder import BlockBytes, CacheFolder
 from shoal.kv.prefix.index import Match, Prefix, PrefixIndex
 from shoal.kv.prefix.pages import Storage
 
@@ -45,7 +45,7 @@ class BlockStorage(Storage, Protocol):
     def fence(self) -> Fence:
         """Mark the present point in the queue of copies."""
 
-    def view(self, block: int) -> memoryview:
+    def view(self, block: int) -> BlockBytes:
         """A block's bytes. Any thread may use them, once it has waited for a fence."""
 
 

@@ -52,6 +52,7 @@ class PrefixIndex:
         self._clock = 0  # counts requests
         # Recent prompts of no more than a page, kept only to explain a later turn's miss.
         self._short_prompts: deque[bytes] = deque(maxlen=_REMEMBERED_SHORT_PROMPTS)
+        self._unchecked: set[Prefix] = set()
 
     def __len__(self) -> int:
         return len(self._all)
@@ -68,7 +69,7 @@ class PrefixIndex:
             pages = min(common, len(tokens) - 1) // size
             if needs_snapshot and (pages < len(prefix.pages) or drafter > prefix.drafter):
                 pages = 0
-            if pages > usable:
+            if pages > usable and prefix not in self._unchecked:
                 best, usable = prefix, pages
             agreed, differs = max((agreed, differs), (common, common < len(prefix.tokens)))
 
@@ -99,12 +100,13 @@ class PrefixIndex:
 
     def add(
         self, tokens: Sequence[int], pages: Sequence[Page], slot: int, drafter: bool,
-        is_finite: Callable[[], bool] = lambda: True,
+        is_finite: Callable[[], bool | None] = lambda: True,
     ) -> Prefix | None:  # fmt: skip
         """Cache the first whole `pages` of the sequence in a slot, with a snapshot of the slot.
 
         Returns None if that would take dropping a more valuable prefix, or if the pages are not
         finite. `is_finite` may wait for the device, so it is asked once the copies are queued.
+        If it does not know yet it gives None, and `find` passes the prefix over until `checked`.
         """
         length, parent = len(pages) * self.page_tokens, self._parent(pages)
         known = parent.tokens if parent else np.empty(0, np.int32)
@@ -118,15 +120,24 @@ class PrefixIndex:
             return None
         snapshot, parent = self.pages.blocks.take(count), self._parent(pages)
         self._storage.save_rings(slot, len(pages), drafter, snapshot)
-        if not is_finite():
+        if (finite := is_finite()) is not None and not finite:
             self.pages.blocks.give(snapshot)
             return None
         self.pages.hold(pages)
         self._all.append(Prefix(text, pages, snapshot, drafter, parent, self._clock))
+        if finite is None:
+            self._unchecked.add(self._all[-1])
         # Without snapshots a prompt can resume at any page, so the parent is now redundant.
         if parent and not parent.snapshot:
             self.drop(parent)
         return self._all[-1]
+
+    def checked(self, prefix: Prefix, keep: bool) -> bool:
+        """Settle a prefix that `add` was unsure of. Gives whether it is cached now."""
+        if prefix in self._unchecked and not keep:
+            self.drop(prefix)
+        self._unchecked.discard(prefix)
+        return prefix in self._all
 
     def receive(
         self, tokens: NDArray[np.int32], known: Sequence[Page], drafter: bool
@@ -163,6 +174,7 @@ class PrefixIndex:
     def drop(self, dropped: Prefix) -> None:
         self.before_drop(dropped)
         self._all.remove(dropped)
+        self._unchecked.discard(dropped)
         for prefix in self._all:
             if prefix.parent is dropped:
                 prefix.parent = dropped.parent

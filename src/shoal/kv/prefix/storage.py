@@ -10,6 +10,11 @@ from shoal.kv.device.cache import KVCache
 from shoal.kv.host import HostStore, Selection
 
 
+def block_bytes(cache: KVCache) -> int:
+    """A block holds one page. If every layer has a window there are none, and any size will do."""
+    return cache.full.cold.select([]).page_bytes or 2**16
+
+
 class TensorStorage:
     """Implements `pages.Storage` and the disk tier's `BlockStorage`, which describe its methods."""
 
@@ -17,8 +22,7 @@ class TensorStorage:
         self, target: KVCache, drafter: KVCache | None, host_bytes: int, device: torch.device
     ) -> None:
         self._target, self._drafter, self._cold = target, drafter, target.full.cold
-        page_bytes = self._cold.select([]).page_bytes  # 0 if every layer has a window
-        self.block_bytes, self._device = page_bytes or 2**16, device
+        self.block_bytes, self._device = block_bytes(target), device
         self._host = HostStore(host_bytes, self.block_bytes, device)
         self.host_blocks = self._host.blocks
 
