@@ -11,6 +11,8 @@ from shoal.distributed.shards import shard
 from shoal.engine import device, sizes
 from shoal.engine.plan import plan_memory
 from shoal.models.opening import open_model
+from shoal.quant.encoding import Encoding
+from tests.builders.ggufs import write_gguf
 from tests.checkpoint.mock_hub import serving
 from tests.checkpoint.support import refusal
 
@@ -125,3 +127,50 @@ def test_an_unusable_card_is_an_error_for_a_large_model_unless_the_cpu_is_asked_
     with refusal("too old"):
         LLM(model)
     assert fitting.prepare_start(Settings(model, device="cpu"))[1].device == "cpu"
+
+
+@pytest.fixture
+def smaller(hub, model, tmp_path, monkeypatch):
+    """unsloth's second file is published, and the memory holds a model only if it is quantised."""
+    file = write_gguf(tmp_path / "s.gguf", model, encoding=lambda _: Encoding.Q4_K)
+    hub.publish("unsloth/Laguna-S-2.1-GGUF", {"Laguna-S-2.1-UD-IQ3_S.gguf": file.read_bytes()})
+
+    def planned(own, *args, **options):
+        if sum(tensor.nbytes for tensor in own.tensors.values()) > file.stat().st_size:
+            options["budget"] = 0
+        return plan_memory(own, *args, **options)
+
+    monkeypatch.setattr(fitting, "plan_memory", planned)
+    return "unsloth/Laguna-S-2.1-GGUF:UD-IQ3_S"
+
+
+def test_laguna_s_is_the_largest_file_that_fits_and_stays_so(hub, smaller, caplog, monkeypatch):
+    settings = Settings("laguna-s", "none", device="cpu", **SMALL)
+    checkpoint, settled = fitting.prepare_start(settings)
+    assert (checkpoint.name, settled.model, absent_bytes(checkpoint)) == ("laguna-s", smaller, 0)
+    assert f"laguna-s means {smaller} here, since {S}-INT4@4bbfc285 does not fit" in caplog.text
+    assert "model.safetensors" not in hub.downloads
+    monkeypatch.setattr(fitting, "plan_memory", plan_memory)  # there is room for either now
+    hub.requests = 0
+    assert fitting.prepare_start(settings)[1].model == smaller and hub.requests == 0
+
+
+def test_no_smaller_file_replaces_a_downloaded_one_or_one_with_a_named_drafter(hub, smaller):
+    with refusal("0.00 GiB is available"):
+        LLM("laguna-s", draft="laguna-s", device="cpu", **SMALL)
+    open_model("laguna-s")
+    with refusal("0.00 GiB is available", f"A smaller file would fit: -m {smaller}"):
+        LLM("laguna-s", device="cpu", **SMALL)
+    assert not any(name.endswith(".gguf") for name in hub.downloads)
+
+
+def test_a_hub_that_refuses_the_usual_file_is_no_reason_to_take_a_smaller(hub, smaller):
+    del hub.repos[f"{S}-INT4"]
+    with refusal("INT4"):
+        LLM("laguna-s", draft="none", device="cpu", **SMALL)
+
+
+def test_layers_are_refused_before_the_download_if_there_are_too_few(hub):
+    with refusal("has 2 layers, too few for 3 GPUs"):
+        LLM("laguna-s", device="cpu", gpus=3, split="layers")
+    assert set(hub.downloads) == {"config.json"}

@@ -16,6 +16,7 @@ from shoal.errors import ShoalError
 
 if TYPE_CHECKING:
     from shoal.checkpoint.contents import Checkpoint, DraftCheckpoint
+    from shoal.distributed.layers.plan import PipelinePlan
     from shoal.engine.plan import MemoryPlan
 
 Report = dict[str, Any]
@@ -33,17 +34,17 @@ def plan(
     """Say what will fit in --vram, without a GPU and without downloading the weights."""
     from shoal.checkpoint.choice import SeveralFilesError
     from shoal.checkpoint.locate import check_pairing
+    from shoal.distributed.aliases import first_that_fits
 
     ram_bytes = None if ram is None else parse_bytes("--ram", ram, least=1)
     check_pairing(settings.model, settings.draft)
     card = _card_bytes(settings)
     try:
         try:
-            model = _headers(settings)
+            report = first_that_fits(settings, lambda s: _report(_headers(s), s, card, ram_bytes))
+            files = []
         except SeveralFilesError as several:
             files = several.files
-        else:
-            files, report = [], _report(model, settings, card, ram_bytes)
     except ShoalError as error:
         if as_json:
             write_json({"fits": False, "reason": str(error)})
@@ -124,27 +125,42 @@ def _report(model: Checkpoint, settings: Settings, card: int | None, ram: int | 
     import torch
 
     from shoal.checkpoint.contents import absent_bytes
-    from shoal.distributed.fitting import optional_drafter, plan_rank
+    from shoal.distributed.fitting import optional_drafter, plan_rank, split_for
+    from shoal.distributed.layers.plan import plan_pipeline
     from shoal.engine.device import free_bytes, pinnable_bytes
 
     drafter, settings = optional_drafter(model, settings, headers_only=True)
-    ranks, absent = settings.gpus, sum(absent_bytes(each) for each in (model, drafter) if each)
-    gpu, free = card is not None, (ram or free_bytes(torch.device("cpu"))) // ranks
+    gpus, absent = settings.gpus, sum(absent_bytes(each) for each in (model, drafter) if each)
+    gpu, free = card is not None, ram or free_bytes(torch.device("cpu"))
     pinnable = pinnable_bytes() if gpu and ram is None else None
-    pinnable = pinnable and pinnable // ranks
-    planned = plan_rank(model, drafter, settings, card, free, pinnable)
+    cards = _each_card(settings, card) if card else None
+    split = split_for(model, drafter, settings, cards, free, pinnable) if gpus > 1 else None
+    if split and split.kind == "layers":
+        limit = min(free, pinnable or free) if gpu else None
+        pipeline = plan_pipeline(model, drafter, settings, cards, free, limit)
+        planned, budget, stages = pipeline.total, sum(cards or [free]), _stages(pipeline, cards)
+        projected = _projected_in_stages(model, pipeline, cards) if cards else None
+    else:
+        free, pinnable = free // gpus, pinnable and pinnable // gpus
+        card = min(cards) if cards else None
+        planned = plan_rank(model, drafter, settings, card, free, pinnable)
+        budget, stages = card or free, None
+        projected = _projected(model, planned, settings, card) if card else None
     return {
         "fits": True,
         "model": model.name,
         "device": "cuda" if gpu else "cpu",
-        "gpus": ranks,
+        "gpus": gpus,
+        "split": split and split.kind,
+        "split_reason": split and split.why,
+        "stages": stages,
         "download_bytes": absent,
         **_choices(planned, drafter, gpu),
         "resident_share": planned.resident_share,
-        "projected": _projected(model, planned, settings, card) if card else None,
+        "projected": projected,
         "parts": dict(planned.parts),
         "total_bytes": planned.nbytes,
-        "budget_bytes": card or free,
+        "budget_bytes": budget,
         "host": {
             "paged_bytes": planned.paged_bytes,
             "expert_bytes": planned.expert_ram_bytes,
@@ -152,6 +168,48 @@ def _report(model: Checkpoint, settings: Settings, card: int | None, ram: int | 
             "free_bytes": free,
             "pinnable_bytes": min(free, pinnable or free) if gpu else None,
         },
+    }
+
+
+def _each_card(settings: Settings, first: int) -> list[int]:
+    """`_card_bytes` for each GPU of a split. Absent ones count as like those that are here."""
+    from shoal.engine.device import each_gpu_bytes, spare_bytes
+
+    totals = each_gpu_bytes(settings.gpus) if settings.gpus > 1 else []
+    idle = [total - spare_bytes(total) for total in totals]
+    return list(settings.vram_caps) or idle or [first] * settings.gpus
+
+
+def _stages(pipeline: PipelinePlan, cards: list[int] | None) -> list[Report]:
+    return [
+        {
+            "first_layer": layers[0],
+            "last_layer": layers[-1],
+            "held_tokens": memory.held_tokens,
+            "resident_share": memory.resident_share,
+            "parts": dict(memory.parts),
+            "total_bytes": memory.nbytes,
+            "budget_bytes": cards[number] if cards else None,
+        }
+        for number, (layers, _, _, memory) in enumerate(pipeline.stages)
+    ]
+
+
+def _projected_in_stages(model: Checkpoint, pipeline: PipelinePlan, sizes: list[int]) -> Report:
+    """Each card takes its share of the time that it would need for all the layers."""
+    from shoal.bench import cards
+
+    typical, seconds = [cards.cards_of(size)[0] for size in sizes], dict.fromkeys(cards.BUSES, 0.0)
+    for card, stage in zip(typical, pipeline.stages, strict=True):
+        share = len(stage.layers) / len(model.spec.layers)
+        missed = cards.likely_miss_rate(stage.memory.resident_share)
+        for bus in seconds:
+            seconds[bus] += share / cards.tokens_a_second(model, card, bus, missed)
+    return {
+        "card": " and an ".join(dict.fromkeys(card.name for card in typical)),
+        "bus": min(typical, key=lambda card: cards.BUSES[card.bus]).bus,
+        "miss_rate": cards.likely_miss_rate(pipeline.total.resident_share),
+        "tokens_s": {bus: 1 / step for bus, step in seconds.items()},
     }
 
 
@@ -184,8 +242,12 @@ def _choices(planned: MemoryPlan, drafter: DraftCheckpoint | None, gpu: bool) ->
 
 def _text(report: Report) -> str:
     gpu, host = report["device"] == "cuda", report["host"]
-    device = {name: _gib(nbytes) for name, nbytes in report["parts"].items()}
-    device["total"] = f"{_gib(report['total_bytes'])} of {_gib(report['budget_bytes']).strip()}"
+    memory = {"GPU memory" if gpu else "Memory": _memory(report)}
+    if gpu and report["stages"]:
+        memory = {
+            f"GPU {number}: layers {stage['first_layer']} to {stage['last_layer']}": _memory(stage)
+            for number, stage in enumerate(report["stages"], 1)
+        }
     ram = {
         "paged out": f"{_gib(host['paged_bytes'])}{', pinned' if gpu else ''}",
         "prefix cache": f"{_gib(host['prefix_cache_bytes'])} at most",
@@ -194,15 +256,21 @@ def _text(report: Report) -> str:
         ram = {"experts": f"{_gib(host['expert_bytes'])}{', pinned' if gpu else ''}"} | ram
     if gpu:
         ram |= {"free": _gib(host["free_bytes"]), "can be pinned": _gib(host["pinnable_bytes"])}
+    where = f"the GPU{'s' * bool(report['stages'])}" if gpu else "in RAM, on the CPU"
     sections = {
-        f"{report['model']} fits {'the GPU' if gpu else 'in RAM, on the CPU'}": _settings(report),
-        "GPU memory" if gpu else "Memory": device,
+        f"{report['model']} fits {where}": _settings(report),
+        **memory,
         "Host RAM" if gpu else "Besides that": ram,
     }
     return "\n".join(
         f"{title}\n" + "".join(f"  {name:<16}{value}\n" for name, value in lines.items())
         for title, lines in sections.items()
     )
+
+
+def _memory(report: Report) -> dict[str, str]:
+    total = f"{_gib(report['total_bytes'])} of {_gib(report['budget_bytes']).strip()}"
+    return {name: _gib(nbytes) for name, nbytes in report["parts"].items()} | {"total": total}
 
 
 def _settings(report: Report) -> dict[str, str]:
@@ -227,7 +295,9 @@ def _settings(report: Report) -> dict[str, str]:
     if projected := report["projected"]:
         speed = f"{projected['tokens_s'][projected['bus']]:.0f} tokens/s without drafts"
         lines["projected speed"] = f"{speed}, on an {projected['card']}"
-    if report["gpus"] > 1:
+    if report["split"]:
+        lines["split"] = f"{report['split']}: {report['split_reason']}"
+    if report["split"] == "tensor":
         lines["ranks"] = f"{report['gpus']}; the memory below is for each"
     if report["download_bytes"]:
         lines["to download"] = f"{report['download_bytes'] / 1e9:.1f} GB"

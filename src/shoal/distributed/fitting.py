@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +15,7 @@ from shoal.checkpoint.contents import Checkpoint, DraftCheckpoint, absent_bytes
 from shoal.checkpoint.hub.client import NoHeadersError
 from shoal.checkpoint.locate import check_pairing, is_published_laguna
 from shoal.config import Settings
+from shoal.distributed.aliases import first_that_fits
 from shoal.distributed.layers.plan import plan_pipeline
 from shoal.distributed.layers.startup import stage_devices
 from shoal.distributed.rank import check_cards
@@ -43,8 +45,9 @@ def prepare_start(settings: Settings, progress: Progress = silent) -> tuple[Chec
     """Download the model and its drafter, unless their headers show that they could not start.
 
     In the settings that come back, the device is `cuda` or `cpu`, and `draft` is `lookup` if the
-    model's own drafter cannot be had. With several GPUs, `split` is `tensor` or `layers`. Every
-    rank can start from them without the network.
+    model's own drafter cannot be had. With several GPUs, `split` is `tensor` or `layers`, and
+    `model` names the file that an alias stands for here, if not its usual one. Every rank can start
+    from them without the network.
     """
     check_pairing(settings.model, settings.draft)
     card_fault = why_no_gpu() if settings.device == "auto" and has_card() else None
@@ -64,30 +67,54 @@ def prepare_start(settings: Settings, progress: Progress = silent) -> tuple[Chec
         check_cards(place, settings)
         local_ranks = place.local_ranks
 
-    def opened(headers_only: bool) -> Checkpoint:
+    def opened(settings: Settings, headers_only: bool) -> Checkpoint:
         model = open_model(settings.model, progress, headers_only=headers_only)
         if card_fault and _weight_bytes(model) > _MAX_UNASKED_CPU_BYTES:
             raise ShoalError(card_fault)
         return model
 
-    with suppress(NoHeadersError):  # start-up still plans before it loads
-        model = opened(headers_only=True)
-        drafter, settings = optional_drafter(model, settings, headers_only=True)
-        absent = absent_bytes(model) or (drafter and absent_bytes(drafter))
-        card, settings = _card_bytes(settings), _with_split(model, drafter, settings)
-        if settings.gpus > 1 and settings.split == "layers":
-            if absent:
-                _check_pipeline(model, drafter, settings)
-        elif absent or (card and _weight_bytes(model) > card * settings.gpus):
-            ram, pinnable = free_bytes(torch.device("cpu")) // local_ranks, pinnable_bytes()
-            planned = partial(plan_rank, model, drafter, settings, card, ram)
-            wanted = planned(pinnable and pinnable // local_ranks).pinned_bytes * local_ranks
-            if card and pinnable and absent:  # WSL2 tells its true limit only by refusing
-                planned(granted_pin(wanted, torch.device("cuda")) // local_ranks)
-        if not absent:
-            return model, settings
-    model = opened(headers_only=False)
-    return model, _with_split(model, *optional_drafter(model, settings, headers_only=False))
+    def vetted(settings: Settings) -> tuple[Checkpoint | None, Settings]:
+        """The model too, if nothing is left to download."""
+        with suppress(NoHeadersError):  # start-up still plans before it loads
+            model = opened(settings, headers_only=True)
+            drafter, settings = optional_drafter(model, settings, headers_only=True)
+            absent = bool(absent_bytes(model) or (drafter and absent_bytes(drafter)))
+            settings = _with_split(model, drafter, settings)
+            _check_fit(model, drafter, settings, local_ranks, absent)
+            return None if absent else model, settings
+        return None, settings
+
+    asked, (model, settings) = os.fspath(settings.model), first_that_fits(settings, vetted)
+    if model is None:
+        model = opened(settings, headers_only=False)
+        settings = _with_split(model, *optional_drafter(model, settings, headers_only=False))
+    # Clients ask a server for the model by this name, whichever file an alias stands for.
+    return model if model.name == asked else replace(model, name=asked), settings
+
+
+def _check_fit(
+    model: Checkpoint, drafter: DraftCheckpoint | None, settings: Settings, local_ranks: int,
+    absent: bool,
+) -> None:  # fmt: skip
+    """Plan now if a download is to come, or if the weights outweigh the cards."""
+    card, ram, pinnable = _card_bytes(settings), free_bytes(torch.device("cpu")), pinnable_bytes()
+    if not (absent or (card and _weight_bytes(model) > card * settings.gpus)):
+        return
+    if settings.gpus > 1 and settings.split == "layers":
+        cards = _cards(settings)
+
+        def pinned_bytes(limit: int | None) -> int:
+            limit = min(ram, ram if limit is None else limit) if cards else None
+            return plan_pipeline(model, drafter, settings, cards, ram, limit).total.pinned_bytes
+    else:
+
+        def pinned_bytes(limit: int | None) -> int:
+            shares = ram // local_ranks, limit and limit // local_ranks
+            return plan_rank(model, drafter, settings, card, *shares).pinned_bytes * local_ranks
+
+    wanted = pinned_bytes(pinnable)
+    if card and pinnable and absent:  # WSL2 tells its true limit only by refusing
+        pinned_bytes(granted_pin(wanted, torch.device("cuda")))
 
 
 def _with_split(model: Checkpoint, drafter: DraftCheckpoint | None, settings: Settings) -> Settings:
@@ -107,14 +134,6 @@ def split_for(
     shares = ram // ranks, pinnable and pinnable // ranks
     planned = partial(plan_rank, model, drafter, settings, smallest, *shares)
     return choose_split(model, drafter, settings, cards, planned)
-
-
-def _check_pipeline(model: Checkpoint, drafter: DraftCheckpoint | None, settings: Settings) -> None:
-    cards, ram, pinnable = _cards(settings), free_bytes(torch.device("cpu")), pinnable_bytes()
-    planned = partial(plan_pipeline, model, drafter, settings, cards, ram)
-    wanted = planned(min(ram, pinnable or ram) if cards else None).total.pinned_bytes
-    if cards and pinnable:  # WSL2 tells its true limit only by refusing
-        planned(granted_pin(wanted, torch.device("cuda")))
 
 
 def optional_drafter(
@@ -160,7 +179,7 @@ def plan_rank(
                 break
         else:
             raise
-        raise ShoalError(f"{error} It fits {ranks} such cards, with --gpus {ranks}.") from None
+        raise type(error)(f"{error} It fits {ranks} such cards, with --gpus {ranks}.") from None
     if card:
         return with_host_cache(plan, settings, ram, pinnable)
     return with_host_cache(plan, settings, ram - plan.nbytes)

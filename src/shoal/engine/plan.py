@@ -35,6 +35,10 @@ _NOTICED_BYTES = 100 * 2**20  # less than this may be the driver's own, not anot
 _SHORT_CONTEXT, _SHORT_POOL = 0.75, 0.5  # shares of an idle card's, below which the user is warned
 
 
+class DoesNotFitError(ShoalError):
+    """There is too little memory for these weights, so a smaller file of the model might do."""
+
+
 class PartOfModel(NamedTuple):
     """What a stage of a layer split needs to know of the others."""
 
@@ -172,7 +176,7 @@ class _Planner:
         context = _most(wanted, budget, least_bytes)
         if context < shortest:
             can_page = can_pin(shortest, _MIN_POOL_PAGES)
-            raise ShoalError(
+            raise DoesNotFitError(
                 f"{self._checkpoint.name} with a context of {shortest:,} tokens needs "
                 f"{least_bytes(shortest) / 2**30:.2f} GiB of {'GPU ' if gpu else ''}memory, and "
                 f"{budget / 2**30:.2f} GiB is available"
@@ -254,7 +258,7 @@ class _Planner:
         if absent > room:
             files = sum(tensor.nbytes for tensor in self._checkpoint.tensors.values())
             fitting = (files - absent + room) * self._checkpoint.spec.ranks / self._share
-            raise ShoalError(
+            raise DoesNotFitError(
                 f"The card holds {slots / count:.0%} of the experts of {self._checkpoint.name}. "
                 f"The rest need {(absent + plan.paged_bytes) / 2**30:.1f} GiB of pinned RAM, and "
                 f"{self._for_experts / 2**30:.1f} GiB can be had. Free some RAM (WSL2 pins far "

@@ -45,12 +45,12 @@ def launches(runner: Runner) -> list[Launch]:
 
 
 def warm_up(runner: Runner, progress: Progress) -> None:
-    compile_and_tune(runner, progress)
+    prepare(runner, progress)
     capture(Executor(runner), progress)
 
 
-def compile_and_tune(runner: Runner, progress: Progress) -> None:
-    """Compile the kernels, and time the gemms' launch shapes."""
+def prepare(runner: Runner, progress: Progress) -> None:
+    """Compile the kernels, time the gemms' launch shapes, and run the largest chunk."""
     from shoal.kernels.gemm.autotune import tune
     from shoal.kernels.gemm.launcher import listing
     from shoal.kernels.runtime.launch import compile_ahead
@@ -60,17 +60,17 @@ def compile_and_tune(runner: Runner, progress: Progress) -> None:
     with torch.inference_mode():
         tune(gemms, runner.in_workspace, progress)
     torch.cuda.empty_cache()
+    runner.prefill(_first_chunk(runner, runner.capacity.chunk_tokens), encodes=True)
 
 
 def capture(executor: Executor, progress: Progress) -> None:
-    """Run the largest chunk, and capture the usual graphs."""
+    """Capture the usual graphs."""
     runner = executor.runner
     capacity, pattern = runner.capacity, runner.capacity.kv.pattern
-    tokens = [i % runner.target.spec.vocab for i in range(capacity.chunk_tokens)]
-    turns = [Span(0, 0, tokens[:rows]) for rows in TURN_BUCKETS] if runner.turns else []
-    for span in (Span(0, 0, tokens), *(turn for turn in turns if runner.turn_shape(turn, True))):
-        executor.prefill(PrefillChunk(span, uses_drafter=True, fast=False, layers=None))
-        executor.finish_prefill()
+    for rows in TURN_BUCKETS if runner.turns else ():
+        if runner.turn_shape(span := _first_chunk(runner, rows), encodes=True):
+            executor.prefill(PrefillChunk(span, uses_drafter=True, fast=False, layers=None))
+            executor.finish_prefill()
     lengths = (capacity.context - 1, pattern.cold_from, 0)
     shapes = [runner.shape(MAX_ROUND_ROWS, capacity.slots, _ALL, alternatives=True)]
     shapes += dict.fromkeys(
@@ -83,3 +83,8 @@ def capture(executor: Executor, progress: Progress) -> None:
         executor.start_round([], shape)
         executor.finish_round()
         progress("Warming up", done, len(shapes))
+
+
+def _first_chunk(runner: Runner, rows: int) -> Span:
+    rows = min(rows, runner.capacity.chunk_tokens)
+    return Span(0, 0, [i % runner.target.spec.vocab for i in range(rows)])

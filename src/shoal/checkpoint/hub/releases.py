@@ -9,12 +9,20 @@ import re
 from shoal.checkpoint.hub.client import HubName
 
 _XS, _S = "poolside/Laguna-XS-2.1", "poolside/Laguna-S-2.1"
+_UNSLOTH_S = "unsloth/Laguna-S-2.1-GGUF"
 _FAMILY = re.compile(r"/laguna-(xs|s)-2\.1(-|$)", re.IGNORECASE)
 _LEAST_DIGITS = 7
 
 ALIASES = {
     "laguna-xs": HubName(f"{_XS}-GGUF", "Laguna-XS-2.1-Q4_K_M.gguf", "1a37c0a5", or_main=True),
     "laguna-s": HubName(f"{_S}-INT4", revision="4bbfc285"),
+}
+# What an alias stands for where its own weights do not fit, from the largest file to the smallest.
+SMALLER = {
+    "laguna-s": (
+        HubName(f"{_S}-GGUF", "laguna-s-2.1-Q4_K_M.gguf", "706fa697"),
+        *(HubName(_UNSLOTH_S, kind) for kind in ("UD-IQ4_XS", "UD-IQ3_S", "UD-Q2_K_XL")),
+    )
 }
 # In both tables the first match counts, and a name with no revision stands for them all.
 _DRAFTERS = {

@@ -41,6 +41,19 @@ def loaded_without_disk(
     return loaded(replace(settings, cache_dir=None), display)
 
 
+def splits_layers(llm: LLM) -> bool:
+    return len(llm.engine.executor.runners) > 1
+
+
+def refuse_layer_split(llm: LLM, benchmark: str) -> None:
+    """For benchmarks that look inside one runner, and would see only the last card's layers."""
+    if splits_layers(llm):
+        raise ShoalError(
+            f"bench {benchmark} cannot measure a model that is split by layers. Use one GPU, "
+            "or --split tensor."
+        )
+
+
 def lengths_that_fit(lengths: list[int], context: int, reply_tokens: int = 0) -> list[int]:
     """The lengths that leave room for the reply. Says so if it skips any."""
     kept = [length for length in lengths if length + reply_tokens <= context]

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from shoal.bench import reports
-from shoal.cli.bench.common import ChartFile, JsonFile, loaded_without_disk
+from shoal.cli.bench.common import ChartFile, JsonFile, loaded_without_disk, refuse_layer_split
 from shoal.cli.bench.synthetic import (
     SyntheticDrafter,
     SyntheticFolder,
@@ -54,6 +54,7 @@ def experts(
         for size in sizes:
             memory.restart()
             with loaded_without_disk(replace(settings, vram=size), display) as llm:
+                refuse_layer_split(llm, "experts")
                 own, _ = shard(llm.checkpoint, None, 0, settings.gpus)
                 row = measure(llm.engine, own, size, tokens)
                 row["fill_s"] = fill_context(llm.engine, display) if fill else None

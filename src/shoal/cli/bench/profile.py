@@ -14,6 +14,7 @@ from shoal.cli.bench.common import (
     JsonFile,
     lengths_that_fit,
     loaded_without_disk,
+    refuse_layer_split,
 )
 from shoal.cli.bench.synthetic import (
     SyntheticDrafter,
@@ -84,6 +85,7 @@ def _measure_profile(
 
     bandwidth, display = copy_bandwidth(settings.device), ProgressDisplay()
     with loaded_without_disk(settings, display) as llm:
+        refuse_layer_split(llm, "profile")
         engine, runner = llm.engine, llm.engine.runner
         lengths = lengths_that_fit(lengths, engine.context, reply_tokens())
         # Wall-clock timings come first, since using the profiler slows every later launch.

@@ -17,6 +17,7 @@ from shoal.cli.bench.common import (
     Think,
     check_think,
     loaded_without_disk,
+    refuse_layer_split,
 )
 from shoal.cli.options import with_sampling, with_settings
 from shoal.cli.progress import ProgressDisplay
@@ -55,6 +56,7 @@ def routing(
         spec = open_model(settings.model, display).spec
     expert_layers(spec)  # refuses a dense model before its weights are loaded
     with loaded_without_disk(replace(settings, draft="none"), display) as llm:
+        refuse_layer_split(llm, "routing")
         fitting, too_long = encode_prompts(llm, prompts, raw, think)
         for done, (prompt, ids) in enumerate(fitting):
             display("Recording routing", done, len(fitting))

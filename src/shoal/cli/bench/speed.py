@@ -12,6 +12,7 @@ import typer
 
 from shoal.cli.bench.common import (
     loaded_without_disk,
+    splits_layers,
 )
 from shoal.cli.bench.synthetic import (
     SyntheticDrafter,
@@ -97,8 +98,8 @@ def _measure_speed(settings: Settings, repeats: int, began: float) -> dict[str, 
             )
         llm.generate([0], SamplingParams(max_tokens=1))
         start_s = time.perf_counter() - began
-        # With several GPUs, the least time is that of one rank reading its shard.
-        rank_0, _ = shard(llm.checkpoint, None, 0, settings.gpus)
+        # In a tensor split, the least time is that of one rank reading its shard.
+        rank_0, _ = shard(llm.checkpoint, None, 0, 1 if splits_layers(llm) else settings.gpus)
         timer, figures = Timer(llm.engine, rank_0, bandwidth, repeats), []
         for figure in timer.figures():
             note(f"Timed: {figure.name}")

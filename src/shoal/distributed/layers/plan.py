@@ -83,7 +83,7 @@ def plan_pipeline(
             )  # fmt: skip
         except ShoalError as error:
             layers = describe_layers(runs[number])
-            raise ShoalError(f"Card {number + 1} of {len(runs)}, with {layers}: {error}") from None
+            raise type(error)(f"Card {number + 1} of {len(runs)}, with {layers}: {error}") from None
 
     plans = [planned(number, settings) for number in range(len(runs))]
     context = min(plan.capacity.context for plan in plans)

@@ -12,6 +12,7 @@ import torch
 
 from shoal.checkpoint.contents import Checkpoint, DraftCheckpoint
 from shoal.config import Settings
+from shoal.distributed.layers.check import check_links
 from shoal.distributed.layers.checkpoints import taps_of
 from shoal.distributed.layers.executor import PipelineExecutor
 from shoal.distributed.layers.link import Link, link_bytes
@@ -54,13 +55,14 @@ def start_pipeline(
         plan = plan_pipeline(checkpoint, drafter, settings, None, budgets[0])
     with startup.explaining_memory(checkpoint, sum(budgets)):
         cards = [Card(device) for device in devices]
+        check_links(cards)
         stages = _load(plan, cards, progress)
         _connect(stages, plan, drafter)
         executor = PipelineExecutor(cards, stages)
         if gpu:
             for card, stage in zip(cards, stages, strict=True):
                 with card.current():
-                    warmup.compile_and_tune(stage, progress)
+                    warmup.prepare(stage, progress)
             warmup.capture(executor, progress)
             for card, stage, own in zip(cards, stages, plan.stages, strict=True):
                 with card.current():
@@ -134,9 +136,9 @@ def _cap_tensors(devices: Sequence[torch.device], settings: Settings, plan: Pipe
 
 
 def _load(plan: PipelinePlan, cards: Sequence[Card], progress: Progress) -> list[Stage]:
-    ops, stages = startup.backend_for(cards[0].device), []
+    stages = []
     for card, (layers, model, drafter, memory) in zip(cards, plan.stages, strict=True):
-        loading = f"Loading {describe_layers(layers)}"
+        ops, loading = startup.backend_for(card.device), f"Loading {describe_layers(layers)}"
         with card.current():
             models = startup.load_models(
                 model, drafter, memory, ops, card.device, progress, loading=loading

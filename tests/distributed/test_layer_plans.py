@@ -1,0 +1,151 @@
+"""What `shoal plan` says of Laguna at full size on several cards, from its headers alone."""
+
+import json
+import re
+
+import pytest
+
+from shoal.checkpoint.shapes import model_shapes
+from shoal.cli import main
+from shoal.config import Settings
+from shoal.distributed.layers.plan import _balanced
+from shoal.engine import device
+from shoal.errors import ShoalError
+from shoal.quant.encoding import Encoding
+from shoal.synthetic import laguna
+from shoal.synthetic.writer import random_tensors, write_gguf_header
+
+GIB = 2**30
+
+
+@pytest.fixture(scope="module")
+def xs(tmp_path_factory):
+    files = laguna.xs_files(tmp_path_factory.mktemp("xs"), draft_type="bf16")
+    for path, (metadata, tensors) in files.items():
+        write_gguf_header(path, metadata(), tensors)
+    return tuple(files)
+
+
+@pytest.fixture(scope="module")
+def s(tmp_path_factory):
+    """A sparse GGUF as large as unsloth's UD-Q4_K_XL and in its types, and a BF16 drafter."""
+
+    def encoding(layer, part, shape):
+        if len(shape) == 1 or part == "ffn_gate_inp":
+            return Encoding.F32
+        if part == "ffn_down_exps":
+            return Encoding.Q6_K if layer > 45 else Encoding.Q5_K
+        return Encoding.Q4_K if part.endswith("_exps") else Encoding.Q8_0
+
+    folder, (spec, draft) = tmp_path_factory.mktemp("s"), laguna._specs(laguna.S)
+    tensors = random_tensors(model_shapes(spec, tied=False), encoding)
+    write_gguf_header(folder / "s.gguf", laguna._target_metadata(laguna.S), tensors)
+    tensors = random_tensors(
+        laguna.draft_shapes(draft), lambda *place: laguna._draft_encoding(Encoding.BF16, *place)
+    )
+    write_gguf_header(folder / "dflash.gguf", laguna._draft_metadata(laguna.S), tensors)
+    assert (folder / "s.gguf").stat().st_size == pytest.approx(73.4e9, rel=0.01)
+    return folder / "s.gguf", folder / "dflash.gguf"
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(pair, flags, code=0):
+        with pytest.raises(SystemExit) as ended:
+            main(["plan", "-m", str(pair[0]), "--draft", str(pair[1]), *flags.split()])
+        out, err = capsys.readouterr()
+        assert ended.value.code == code, err
+        return err if code else json.loads(out) if "--json" in flags else out
+
+    return run
+
+
+def assert_whole(report, layers):
+    stages = report["stages"]
+    held = [n for stage in stages for n in range(stage["first_layer"], stage["last_layer"] + 1)]
+    assert report["split"] == "layers" and held == list(range(layers))
+    assert all(sum(stage["parts"].values()) <= stage["budget_bytes"] for stage in stages)
+    assert ["drafter" in stage["parts"] for stage in stages] == [False] * (len(stages) - 1) + [True]
+
+
+@pytest.mark.parametrize(
+    ("flags", "context", "why"),
+    [
+        ("--gpus 2 --vram 15.5GiB,11.5GiB", 131_072, "the caps differ"),
+        ("--gpus 3 --vram 11.5GiB", 262_144, "over 3 is impossible, as it has 8 KV heads"),
+    ],
+)
+def test_xs_keeps_every_expert_and_its_whole_context_on_small_cards(xs, plan, flags, context, why):
+    report = plan(xs, f"{flags} --context {context} --ram 16GiB --json")
+    assert_whole(report, 40)
+    assert why in report["split_reason"]
+    assert (report["kv_bits"], report["resident_share"]) == (8, 1)
+    assert all(stage["held_tokens"] == context for stage in report["stages"])
+    weights = sum(stage["parts"]["weights"] for stage in report["stages"])
+    assert 0.99 < weights / xs[0].stat().st_size < 1.03  # the embedding is on two cards
+
+
+def test_the_73_gb_file_of_s_fits_three_24_gb_cards_with_ram(s, plan):
+    report = plan(s, "--gpus 3 --vram 23.5GiB --ram 32GiB --json")
+    assert_whole(report, 48)
+    assert report["context"] == 262_144 and 0.8 < report["resident_share"] < 1
+    assert report["host"]["expert_bytes"] + report["host"]["paged_bytes"] < 16 * GIB
+    refusal = plan(s, "--gpus 3 --vram 23.5GiB --ram 2GiB", code=1)
+    assert re.search(
+        r"Card \d of 3, with layers \d+ to \d+: .* at most (6\d|7[0-2])\.\d GB", refusal
+    )
+
+
+def test_the_text_gives_each_cards_layers_and_the_reason(xs, plan):
+    text = re.sub(" +", " ", plan(xs, "--gpus 2 --vram 23.5GiB,7.5GiB --ram 32GiB"))
+    assert "split layers: the caps differ" in text
+    assert re.findall(r"GPU (\d): layers (\d+) to (\d+)", text) == [
+        ("1", "0", "32"),
+        ("2", "33", "39"),
+    ]
+    assert re.findall(r"GiB of ([\d.]+) GiB", text) == ["23.50", "7.50"]
+
+
+@pytest.mark.parametrize(
+    ("gib", "flags", "split", "why"),
+    [
+        ((24, 24), "", "tensor", "alike"),
+        ((24, 16), "", "tensor", "--split layers would use"),
+        ((24, 8), "--expert-cache 99GiB", "layers", "does not fit the smallest card"),
+        ((24, 24), "--split layers", "layers", "as asked"),
+        ((24, 24), "--vram 20GiB,16GiB --split tensor", "tensor", "as asked"),
+    ],
+)
+def test_auto_keeps_the_tensor_split_wherever_it_fits(
+    xs, plan, monkeypatch, gib, flags, split, why
+):
+    monkeypatch.setattr(device, "total_gpu_bytes", lambda: gib[0] * GIB)
+    monkeypatch.setattr(device, "each_gpu_bytes", lambda _: [size * GIB for size in gib])
+    report = plan(xs, f"--gpus 2 --context 32k --ram 32GiB --json {flags}")
+    assert report["split"] == split and why in report["split_reason"]
+    assert split == "layers" or report["budget_bytes"] <= min(gib) * GIB
+
+
+def test_the_fullest_card_is_as_empty_as_any_cut_could_leave_it():
+    costs, rooms = [1, 9, 4, 4, 7, 2, 8, 3], [20, 9, 14]
+
+    def fullest(runs):
+        return max(sum(costs[i] for i in run) / room for run, room in zip(runs, rooms, strict=True))
+
+    every = [(range(a), range(a, b), range(b, 8)) for a in range(1, 7) for b in range(a + 1, 8)]
+    assert fullest(_balanced(costs, rooms)) == min(map(fullest, every))
+    assert _balanced([5, 5, 5], [100, 0, 0]) == [range(1), range(1, 2), range(2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"split": "rows"}, "--split is 'rows'. Use auto, tensor or layers."),
+        ({"vram": "24GiB,12GiB"}, "--vram lists 2 caps, and --gpus is 1. Use --gpus 2"),
+        ({"vram": "24GiB,", "gpus": 2}, "--vram is ''. Give a size"),
+        ({"split": "layers", "exchange": "gloo"}, "--exchange is for --split tensor"),
+    ],
+)
+def test_bad_settings_are_refused_with_a_remedy(settings, words):
+    with pytest.raises(ShoalError, match=re.escape(words)):
+        Settings(**settings)
