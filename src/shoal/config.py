@@ -58,7 +58,7 @@ class Settings:
         "auto", "auto (the model's own drafter and lookup), none, lookup, or a drafter's name."
     )
     device: str = _setting("auto", "auto, cuda or cpu.")
-    gpus: int = _setting(1, "GPUs to split the model over; with --device cpu, parts.")
+    gpus: int = _setting(1, "GPUs to split the model over; with --device cpu, ranks or stages.")
     exchange: str = _setting(
         "auto", "Between GPUs: auto (NCCL), gloo (through RAM), or none, to measure one shard."
     )

@@ -97,6 +97,14 @@ def test_chunks_follow_each_other_down_the_line_and_a_restart_resumes_from_disk(
         engine.cancel(request)
         assert not engine.busy and engine.pages_in_use == 0
         assert [reply(engine, text) for text in (prompt, edited)] == expected[:2]
+
+        long, short = (request_for(text, max_tokens=4, logprobs=2) for text in (prompt, [5, 6, 7]))
+        engine.submit(long)
+        assert engine.step() == engine.step() == []
+        engine.submit(short)  # it passes the long prompt, whose chunks in flight must end first
+        overtaken, _ = drain(engine, [long, short])
+        assert overtaken.tokens == expected[0][0][0].tokens
+        assert short.stats.queued_s + short.stats.first_token_s < long.stats.first_token_s
     with split_into(3, pair, device, cache_dir=tmp_path, **settings) as engine:
         assert reply(engine, prompt) == expected[2]
     with split_into(2, pair, device, cache_dir=tmp_path, **settings) as engine:
