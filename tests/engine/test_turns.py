@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from shoal.engine import runner as runner_module
+from shoal.engine import warmup
 from shoal.engine.graphs import Direct
 from tests.builders.folders import write_drafter, write_laguna
 from tests.engine.support import generate, random_tokens, started
@@ -57,3 +58,14 @@ def test_a_turns_graph_changes_no_bit(pair, device, settings):
     expected, _ = converse(*pair, device, lambda runner: setattr(runner, "turns", None), **settings)
     found, replays = converse(*pair, device, lambda _: None, **settings)
     assert replays >= len(TURNS) and np.array_equal(found, expected)
+
+
+def test_warm_up_stays_inside_a_context_that_is_no_multiple_of_the_chunk(model, monkeypatch):
+    with started(model, "cpu", context=600, prefill="fast") as engine:
+        ends = []
+        monkeypatch.setattr(engine.runner, "round_without_graph", lambda *_: None)
+        monkeypatch.setattr(
+            engine.runner, "prefill", lambda span, **_: ends.append(span.start + len(span.tokens))
+        )
+        warmup.launches(engine.runner)
+    assert max(ends) == 600

@@ -26,6 +26,12 @@ def launches(runner: Runner) -> list[Launch]:
 
     capacity, chunk = runner.capacity, runner.capacity.chunk_tokens
     cold = ColdAttentionModes(True, capacity.kv.pattern.selects(capacity.context - 1))
+
+    def last_chunk(rows: int) -> Span:
+        """It must end inside the context, since the page tables are indexed even while noting."""
+        start = min((capacity.context - 1) // chunk * chunk, capacity.context - rows)
+        return Span(0, start, [0] * rows)
+
     with noting() as noted, torch.inference_mode():
         for rows, sequences, drafts in ((1, 1, 1), (16, 16, _ALL), (8, 1, 7), (16, 1, _ALL)):
             shape = runner.shape(rows, sequences, drafts, alternatives=False)
@@ -35,12 +41,11 @@ def launches(runner: Runner) -> list[Launch]:
         runner.cache.full.cold.update_pool()
         runner.cache.full.quantise_pages(0, 0, 1)
         # Each doubling of a chunk's rows may divide its cold pages among half as many blocks.
-        last = (capacity.context - 1) // chunk * chunk
         for rows in sorted({min(n, chunk) for n in (*TURN_BUCKETS, 1024, 2048, chunk)}):
-            runner.prefill(Span(0, last, [0] * rows), encodes=True)
+            runner.prefill(last_chunk(rows), encodes=True)
         runner.prefill(Span(0, 0, [0] * chunk), encodes=True)
         if capacity.kv.fast_prefill:
-            runner.prefill(Span(0, last, [0] * chunk), encodes=True, fast=True)
+            runner.prefill(last_chunk(chunk), encodes=True, fast=True)
     return noted
 
 
