@@ -57,8 +57,12 @@ def test_a_count_that_does_not_divide_the_model_is_refused_with_those_that_do(mo
     with pytest.raises(ShoalError, match=r"over 3 GPUs: it has 4 KV heads\. .* 1 or 2 or 4\.$"):
         LLM(model, device="cpu", gpus=3)
     blocks = write_gguf(tmp_path / "model.gguf", model, encoding=Encoding.Q4_K)
-    with pytest.raises(ShoalError, match=r"256 columns in Q4_K blocks of 256\. Use --gpus 1\.$"):
-        LLM(blocks, device="cpu", gpus=2)
+    with pytest.raises(
+        ShoalError, match=r"256 columns in Q4_K blocks of 256\. Use --gpus 1, or --split layers\.$"
+    ):
+        LLM(blocks, device="cpu", gpus=2, split="tensor")
+    with LLM(blocks, device="cpu", gpus=2, context=64) as llm:
+        assert "CPU (layer 0), CPU (layer 1)" in llm.engine.summary
 
 
 @pytest.mark.parametrize(

@@ -39,12 +39,17 @@ def plan(
     ram_bytes = None if ram is None else parse_bytes("--ram", ram, least=1)
     check_pairing(settings.model, settings.draft)
     card = _card_bytes(settings)
-    try:
+
+    def planned(settings: Settings) -> tuple[list[str], Report]:
+        """The model's several files, or else its report."""
         try:
-            report = first_that_fits(settings, lambda s: _report(_headers(s), s, card, ram_bytes))
-            files = []
+            model = _headers(settings)
         except SeveralFilesError as several:
-            files = several.files
+            return several.files, {}
+        return [], _report(model, settings, card, ram_bytes)
+
+    try:
+        files, report = first_that_fits(settings, planned)
     except ShoalError as error:
         if as_json:
             write_json({"fits": False, "reason": str(error)})
