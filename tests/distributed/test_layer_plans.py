@@ -2,15 +2,20 @@
 
 import json
 import re
+from contextlib import nullcontext
 
 import pytest
+import torch
 
 from shoal.checkpoint.shapes import model_shapes
 from shoal.cli import main
 from shoal.config import Settings
+from shoal.distributed.layers import startup
 from shoal.distributed.layers.plan import _balanced
 from shoal.engine import device
+from shoal.engine.sizes import CUDA_CONTEXT_BYTES
 from shoal.errors import ShoalError
+from shoal.models.opening import open_model
 from shoal.quant.encoding import Encoding
 from shoal.synthetic import laguna
 from shoal.synthetic.writer import random_tensors, write_gguf_header
@@ -149,3 +154,61 @@ def test_the_fullest_card_is_as_empty_as_any_cut_could_leave_it():
 def test_bad_settings_are_refused_with_a_remedy(settings, words):
     with pytest.raises(ShoalError, match=re.escape(words)):
         Settings(**settings)
+
+
+@pytest.fixture
+def start_on(monkeypatch):
+    """Starts on idle cards of these GiB, up to the load. Gives the plan and PyTorch's limits."""
+
+    class PlannedError(Exception):
+        pass
+
+    def load(plan, *_):
+        raise PlannedError(plan)
+
+    def start(gib, pair, **settings):
+        def free(on):
+            return gib[on.index] * GIB - CUDA_CONTEXT_BYTES if on.type == "cuda" else 32 * GIB
+
+        limits = {}
+        stand_ins = {
+            "choose_device": lambda _: torch.device("cuda", 0),
+            "why_no_gpu": lambda: None,
+            "total_gpu_bytes": lambda: gib[0] * GIB,
+            "each_gpu_bytes": lambda _: [size * GIB for size in gib],
+            "total_bytes": lambda on: gib[on.index] * GIB,
+            "free_bytes": free,
+            "pinnable_bytes": lambda: None,
+            "granted_pin": lambda nbytes, _: nbytes,
+            "cap_tensors": lambda on, nbytes: limits.update({on.index: nbytes}),
+            "Card": lambda on: on,
+            "check_links": lambda _: None,
+            "_load": load,
+        }
+        for module in (device, startup, startup.startup):
+            for name in stand_ins.keys() & vars(module).keys():
+                monkeypatch.setattr(module, name, stand_ins[name])
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gib))
+        monkeypatch.setattr(torch.cuda, "device", nullcontext)
+        monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
+        with pytest.raises(PlannedError) as caught:
+            startup.start_pipeline(open_model(pair[0]), Settings(*pair, split="layers", **settings))
+        return caught.value.args[0], limits
+
+    return start
+
+
+def test_start_up_makes_the_plan_that_the_command_shows(xs, plan, start_on):
+    made, limits = start_on((16, 12), xs, gpus=2, context="64k")
+    shown = plan(xs, "--gpus 2 --split layers --context 64k --json")
+    assert [stage.memory.parts for stage in made.stages] == [s["parts"] for s in shown["stages"]]
+    assert limits == {0: None, 1: None}
+
+
+def test_stages_share_a_card_only_under_caps_that_fit_it_together(xs, start_on):
+    for vram in (None, "24GiB"):
+        with pytest.raises(ShoalError, match="--gpus is 2, and this machine shows 1"):
+            start_on((32,), xs, gpus=2, vram=vram)
+    made, limits = start_on((32,), xs, gpus=2, vram="16GiB,12GiB", context="8k")
+    tensors = sum(stage.memory.nbytes - stage.memory.parts["runtime"] for stage in made.stages)
+    assert tensors < limits[0] < 28 * GIB - 2 * CUDA_CONTEXT_BYTES

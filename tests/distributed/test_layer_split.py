@@ -17,7 +17,7 @@ from shoal.engine.executor import Executor
 from shoal.errors import BrokenModelError
 from shoal.speculation.replay import ReplayProposer
 from shoal.synthetic.laguna import write_xs
-from tests.builders.folders import write_drafter, write_laguna
+from tests.builders.folders import write_drafter, write_laguna, write_llama
 from tests.conftest import needs_gpu
 from tests.distributed.test_same_answer import PAGING, Noting, conversation
 from tests.engine.support import VOCAB, drain, generate, random_tokens, request_for
@@ -62,6 +62,14 @@ def test_stages_give_one_cards_bits_with_drafts_paging_batches_and_a_cache_hit(
         generate(engine, [1, 2, 3], max_tokens=2)
         fetched = [stage.expert_traffic.fetched_bytes for stage in engine.executor.runners]
         assert [nbytes > 0 for nbytes in fetched] == [experts == "0"] * stages
+
+
+def test_a_head_that_is_tied_to_the_embedding_goes_to_the_last_stage_too(tmp_path):
+    pair, replies = (write_llama(tmp_path, layers=2, tied=True), "none"), []
+    for stages in (1, 2):
+        with split_into(stages, pair, "cpu", context=64) as engine:
+            replies.append(generate(engine, [5, 6, 7], max_tokens=4, logprobs=2))
+    assert replies[0] == replies[1]
 
 
 def long_settings(device, monkeypatch):
