@@ -23,6 +23,7 @@ from tests.distributed.test_same_answer import Noting
 from tests.engine.support import generate, random_tokens, request_for, run_together
 
 CPU = torch.device("cpu")
+SMALL = {"device": "cpu", "context": 1024, "kv_bits": 8, "cache_ram": "64MiB", "max_concurrent": 2}
 now = SimpleNamespace(card=None, capturing=False)
 
 
@@ -109,8 +110,7 @@ def pair(tmp_path_factory):
 
 
 def three_stages(pair):
-    settings = {"context": 1024, "kv_bits": 8, "cache_ram": "64MiB", "max_concurrent": 2}
-    return LLM(pair[0], draft=pair[1], device="cpu", gpus=3, vram=CAPS[3], **settings)
+    return LLM(pair[0], draft=pair[1], gpus=3, vram=CAPS[3], **SMALL)
 
 
 def test_no_link_is_raced_for_and_each_stage_works_on_its_own_card(pair, modelled, monkeypatch):
@@ -129,6 +129,20 @@ def test_no_link_is_raced_for_and_each_stage_works_on_its_own_card(pair, modelle
         requests = [request_for(p, Noting(), max_tokens=7, reuse=True) for p in (prompt, [7] * 40)]
         first, second = run_together(engine, requests)
         assert first.tokens[:3] == expected and len(second.tokens) == 7
+
+
+def test_padded_turns_pass_on_the_taps_of_just_the_rows_that_the_drafter_keeps(pair):
+    def drafts(llm):
+        for each in llm.engine.executor.runners:
+            each.pads_turns = True
+        proposers = {length: Noting() for length in (250, 150, 220)}  # all are padded to 256 rows
+        for length, proposer in proposers.items():
+            generate(llm.engine, random_tokens(length), proposer, max_tokens=2)
+        return [proposer.drafts for proposer in proposers.values()]
+
+    with three_stages(pair) as split, LLM(pair[0], draft=pair[1], **SMALL) as whole:
+        assert 150 < split.engine.runner.tapped_rows < 219
+        assert drafts(split) == drafts(whole)
 
 
 def test_the_check_at_start_up_waits_for_each_pass_and_refuses_a_link_that_loses_one(

@@ -206,7 +206,9 @@ class Loop:
 
     def _finish_chunk(self, sequence: SequenceState, logprobs: list[TokenLogprobs]) -> None:
         request, is_finite = sequence.request, cache(self._executor.finish_prefill)
-        if sequence.slot < 0:  # its first round, or an earlier chunk, has failed it
+        if (
+            sequence.slot < 0
+        ):  # an earlier chunk had a NaN, or its first round could not be launched
             if not is_finite():
                 self._executor.clear_nonfinite()
             return

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from shoal.core import MAX_ROUND_ROWS, MAX_SPAN_ROWS
+from shoal.core import MAX_ROUND_ROWS, MAX_SPAN_ROWS, PAGE_TOKENS
 from shoal.engine import rounds
 from shoal.engine.executor import Executor, PrefillChunk
 from shoal.engine.rounds import Span
@@ -26,12 +26,6 @@ def launches(runner: Runner) -> list[Launch]:
 
     capacity, chunk = runner.capacity, runner.capacity.chunk_tokens
     cold = ColdAttentionModes(True, capacity.kv.pattern.selects(capacity.context - 1))
-
-    def last_chunk(rows: int) -> Span:
-        """It must end inside the context, since the page tables are indexed even while noting."""
-        start = min((capacity.context - 1) // chunk * chunk, capacity.context - rows)
-        return Span(0, start, [0] * rows)
-
     with noting() as noted, torch.inference_mode():
         for rows, sequences, drafts in ((1, 1, 1), (16, 16, _ALL), (8, 1, 7), (16, 1, _ALL)):
             shape = runner.shape(rows, sequences, drafts, alternatives=False)
@@ -42,10 +36,11 @@ def launches(runner: Runner) -> list[Launch]:
         runner.cache.full.quantise_pages(0, 0, 1)
         # Each doubling of a chunk's rows may divide its cold pages among half as many blocks.
         for rows in sorted({min(n, chunk) for n in (*TURN_BUCKETS, 1024, 2048, chunk)}):
-            runner.prefill(last_chunk(rows), encodes=True)
+            runner.prefill(Span(0, capacity.context - rows, [0] * rows), encodes=True)
         runner.prefill(Span(0, 0, [0] * chunk), encodes=True)
         if capacity.kv.fast_prefill:
-            runner.prefill(last_chunk(chunk), encodes=True, fast=True)
+            rows = min(PAGE_TOKENS, chunk)
+            runner.prefill(Span(0, capacity.context - rows, [0] * rows), encodes=True, fast=True)
     return noted
 
 
@@ -72,8 +67,8 @@ def capture(executor: Executor, progress: Progress) -> None:
     """Capture the usual graphs."""
     runner = executor.runner
     capacity, pattern = runner.capacity, runner.capacity.kv.pattern
-    for rows in TURN_BUCKETS if runner.turns else ():
-        if runner.turn_shape(span := _first_chunk(runner, rows), encodes=True):
+    for rows in TURN_BUCKETS:
+        if runner.graph_for(span := _first_chunk(runner, rows), encodes=True):
             executor.prefill(PrefillChunk(span, uses_drafter=True, fast=False, layers=None))
             executor.finish_prefill()
     lengths = (capacity.context - 1, pattern.cold_from, 0)

@@ -52,7 +52,7 @@ def _arrives(sender: Card, receiver: Card) -> bool:
     for number, rows in enumerate(_ROWS):
         with sender.current():
             x = values(number, sender.device)
-            link.send(ForwardState(0, x, Activations(-x), {}), has_taps=False)
+            link.send(ForwardState(0, x, Activations(-x), {}), tapped_rows=0)
         with receiver.current():
             arrived.append(link.receive(rows, (), 0, 0, receiver.device))
     with receiver.current():

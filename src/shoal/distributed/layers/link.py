@@ -54,17 +54,17 @@ class Link:
             self._buffer = torch.from_numpy(pinned.shared_words(nbytes // 4, sender)[1])
         else:
             self._buffer = torch.empty(nbytes // 4, dtype=torch.int32)
-        # By the pass's rows and whether it has taps. They are kept, since the sender may be
-        # replaying a graph when the receiver first meets such a pass.
-        self._layouts: dict[tuple[int, bool], _Layout] = {}
+        # By the pass's rows, and how many of them are tapped. They are kept, since the sender may
+        # be replaying a graph when the receiver first meets such a pass.
+        self._layouts: dict[tuple[int, int], _Layout] = {}
 
-    def send(self, state: ForwardState, has_taps: bool) -> None:
+    def send(self, state: ForwardState, tapped_rows: int) -> None:
         """Queue the copy of a pass that has run all of the sender's layers."""
         taps = {layer - state.layer: tap for layer, tap in state.tapped.items()}
         # The smallest come last, so that the others keep their alignment.
         fields = state.normed._asdict().items()
         normed = dict(sorted(((k, t) for k, t in fields if t is not None), key=_largest_first))
-        self._layouts[len(state.x), has_taps] = _Layout(
+        self._layouts[len(state.x), tapped_rows] = _Layout(
             _form(state.x),
             {layer: _form(tap) for layer, tap in taps.items()},
             {name: _form(tensor) for name, tensor in normed.items()},
@@ -81,7 +81,10 @@ class Link:
         self, rows: int, taps: Sequence[int], skipped: int, layers: int, device: torch.device
     ) -> ForwardState:
         """Stands in for `Stack.enter` in a stage of so many layers, and allocates in its order."""
-        layout, short = self._layouts[rows, bool(taps)], uses_decode_kernels(rows)
+        layout, short = (
+            self._layouts[rows, rows - skipped if taps else 0],
+            uses_decode_kernels(rows),
+        )
         forms = layout.stream, *layout.taps.values(), *layout.normed.values()
         sizes = [form.words for form in forms]
 

@@ -17,6 +17,7 @@ from shoal.engine.rounds import RoundShape
 from shoal.engine.runner import Runner, TurnShape
 from shoal.kernels.batch import Activations, Batch
 from shoal.kv.device.layer import LayerCache
+from shoal.kv.prefix.storage import TensorStorage
 from shoal.models.dflash import DFlash
 from shoal.models.layers import ForwardState
 
@@ -66,6 +67,13 @@ class Stage(Runner):
         self._for_rounds, self._for_chunks = for_rounds, for_chunks
         self._last_turn: Callable[[], object] = lambda: None
 
+    def open_prefix_cache(self, host_bytes: int) -> None:
+        """Apart from the constructor, so that it takes no pinned RAM that a later stage needs."""
+        self.storage.close()
+        self.capacity = self.capacity._replace(host_bytes=host_bytes)
+        draft_cache = self.draft_cache if self.drafter else None
+        self.storage = TensorStorage(self.cache, draft_cache, host_bytes, self.device)
+
     def close(self) -> None:
         super().close()
         del self._last_turn, self._for_rounds, self._for_chunks
@@ -105,14 +113,14 @@ class Stage(Runner):
         self._run_layers(self._for_chunks, batch, caches, ())
 
     def _begin_chunk(self, batch: Batch, taps: Sequence[int], skipped: int) -> ForwardState:
-        self._chunk_has_taps = bool(taps)
+        self._tapped_in_chunk = batch.rows - skipped if taps else 0
         return self._enter(self._for_chunks, batch, taps, skipped)
 
     def _end_chunk(
         self, state: ForwardState, batch: Batch, drafter: DFlash | None, encoded: Batch
     ) -> Tensor:
         if link := self._for_chunks.outbound:
-            link.send(state, self._chunk_has_taps)
+            link.send(state, self._tapped_in_chunk)
         return super()._end_chunk(state, batch, drafter, encoded)
 
     def _run_layers(
@@ -121,7 +129,7 @@ class Stage(Runner):
         stack, state = self.target.stack, self._enter(links, batch, taps, 0)
         stack.advance(state, len(stack.layers), batch, caches, taps)
         if links.outbound:
-            links.outbound.send(state, bool(taps))
+            links.outbound.send(state, batch.rows if taps else 0)
         return state
 
     def _enter(self, links: Links, batch: Batch, taps: Sequence[int], skipped: int) -> ForwardState:

@@ -31,6 +31,7 @@ from shoal.engine.device import (
 from shoal.engine.engine import Engine
 from shoal.engine.fingerprints import drafter_fingerprint, target_fingerprint
 from shoal.engine.parallel import SINGLE_RANK
+from shoal.engine.runner import TURN_BUCKETS
 from shoal.engine.self_check.first_start import check_new_card
 from shoal.engine.sizes import ROUNDING_BYTES
 from shoal.errors import ShoalError
@@ -58,6 +59,9 @@ def start_pipeline(
         check_links(cards)
         stages = _load(plan, cards, progress)
         _connect(stages, plan, drafter)
+        for card, stage, own in zip(cards, stages, plan.stages, strict=True):
+            with card.current():
+                stage.open_prefix_cache(own.memory.capacity.host_bytes)
         executor = PipelineExecutor(cards, stages)
         if gpu:
             for card, stage in zip(cards, stages, strict=True):
@@ -143,7 +147,8 @@ def _load(plan: PipelinePlan, cards: Sequence[Card], progress: Progress) -> list
             models = startup.load_models(
                 model, drafter, memory, ops, card.device, progress, loading=loading
             )
-            stages.append(Stage(*models, memory.capacity, card.device, memory.parts["workspace"]))
+            capacity = memory.capacity._replace(host_bytes=0)
+            stages.append(Stage(*models, capacity, card.device, memory.parts["workspace"]))
     return stages
 
 
@@ -152,7 +157,8 @@ def _connect(stages: Sequence[Stage], plan: PipelinePlan, drafter: DraftCheckpoi
     tapped_rows = last.draft_cache.ring_tokens if drafter else 0
 
     def links(rows: int) -> list[Links]:
-        nbytes = link_bytes(rows, tapped_rows, taps, last.target.spec.hidden_size)
+        with_padding = max(tapped_rows, TURN_BUCKETS[-1])
+        nbytes = link_bytes(rows, with_padding, taps, last.target.spec.hidden_size)
         between = [Link(nbytes, sender.device) for sender in stages[:-1]]
         return [Links(*pair) for pair in pairwise([None, *between, None])]
 
