@@ -135,13 +135,13 @@ def test_padded_turns_pass_on_the_taps_of_just_the_rows_that_the_drafter_keeps(p
     def drafts(llm):
         for each in llm.engine.executor.runners:
             each.pads_turns = True
-        proposers = {length: Noting() for length in (250, 150, 220)}  # all are padded to 256 rows
+        proposers = {length: Noting() for length in (250, 135, 220)}  # all are padded to 256 rows
         for length, proposer in proposers.items():
             generate(llm.engine, random_tokens(length), proposer, max_tokens=2)
         return [proposer.drafts for proposer in proposers.values()]
 
     with three_stages(pair) as split, LLM(pair[0], draft=pair[1], **SMALL) as whole:
-        assert 150 < split.engine.runner.tapped_rows < 219
+        assert 135 < split.engine.runner.tapped_rows < 219
         assert drafts(split) == drafts(whole)
 
 

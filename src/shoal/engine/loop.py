@@ -208,7 +208,7 @@ class Loop:
         request, is_finite = sequence.request, cache(self._executor.finish_prefill)
         if (
             sequence.slot < 0
-        ):  # an earlier chunk had a NaN, or its first round could not be launched
+        ):  # an earlier chunk had a NaN, or its first round did not launch
             if not is_finite():
                 self._executor.clear_nonfinite()
             return
