@@ -206,9 +206,7 @@ class Loop:
 
     def _finish_chunk(self, sequence: SequenceState, logprobs: list[TokenLogprobs]) -> None:
         request, is_finite = sequence.request, cache(self._executor.finish_prefill)
-        if (
-            sequence.slot < 0
-        ):  # an earlier chunk had a NaN, or its first round did not launch
+        if sequence.slot < 0:  # an earlier chunk had a NaN, or its first round did not launch
             if not is_finite():
                 self._executor.clear_nonfinite()
             return

@@ -81,10 +81,8 @@ class Link:
         self, rows: int, taps: Sequence[int], skipped: int, layers: int, device: torch.device
     ) -> ForwardState:
         """Stands in for `Stack.enter` in a stage of so many layers, and allocates in its order."""
-        layout, short = (
-            self._layouts[rows, rows - skipped if taps else 0],
-            uses_decode_kernels(rows),
-        )
+        layout = self._layouts[rows, rows - skipped if taps else 0]
+        short = uses_decode_kernels(rows)
         forms = layout.stream, *layout.taps.values(), *layout.normed.values()
         sizes = [form.words for form in forms]
 
