@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -13,11 +15,16 @@ from shoal.checkpoint.contents import Checkpoint, DraftCheckpoint, absent_bytes
 from shoal.checkpoint.hub.client import NoHeadersError
 from shoal.checkpoint.locate import check_pairing, is_published_laguna
 from shoal.config import Settings
+from shoal.distributed.aliases import first_that_fits
+from shoal.distributed.layers.plan import plan_pipeline
+from shoal.distributed.layers.startup import stage_devices
 from shoal.distributed.rank import check_cards
-from shoal.distributed.rendezvous import first_place
+from shoal.distributed.rendezvous import first_place, given_place
 from shoal.distributed.shards import shard
+from shoal.distributed.split import Split, choose_split
 from shoal.engine.device import (
     choose_device,
+    each_gpu_bytes,
     free_bytes,
     has_card,
     pinnable_bytes,
@@ -38,7 +45,9 @@ def prepare_start(settings: Settings, progress: Progress = silent) -> tuple[Chec
     """Download the model and its drafter, unless their headers show that they could not start.
 
     In the settings that come back, the device is `cuda` or `cpu`, and `draft` is `lookup` if the
-    model's own drafter cannot be had. Every rank can start from them without the network.
+    model's own drafter cannot be had. With several GPUs, `split` is `tensor` or `layers`, and
+    `model` names the file that an alias stands for here, if not its usual one. Every rank can start
+    from them without the network.
     """
     check_pairing(settings.model, settings.draft)
     card_fault = why_no_gpu() if settings.device == "auto" and has_card() else None
@@ -46,32 +55,85 @@ def prepare_start(settings: Settings, progress: Progress = silent) -> tuple[Chec
         raise ShoalError(card_fault)
     settings = replace(settings, device=choose_device(settings.device).type)
     local_ranks = 1
-    if settings.exchange != "none":
+    if settings.split == "layers" and settings.gpus > 1:
+        if given_place(settings.gpus):
+            raise ShoalError(
+                "--split layers runs on one host, in one process. Start it without torchrun, or "
+                "use --split tensor."
+            )
+        stage_devices(settings)
+    elif settings.exchange != "none":
         place = first_place(settings.gpus)
         check_cards(place, settings)
         local_ranks = place.local_ranks
 
-    def opened(headers_only: bool) -> Checkpoint:
+    def opened(settings: Settings, headers_only: bool) -> Checkpoint:
         model = open_model(settings.model, progress, headers_only=headers_only)
         if card_fault and _weight_bytes(model) > _MAX_UNASKED_CPU_BYTES:
             raise ShoalError(card_fault)
         return model
 
-    with suppress(NoHeadersError):  # start-up still plans before it loads
-        model = opened(headers_only=True)
-        drafter, settings = optional_drafter(model, settings, headers_only=True)
-        absent = absent_bytes(model) or (drafter and absent_bytes(drafter))
-        card = _card_bytes(settings)
-        if absent or (card and _weight_bytes(model) > card * settings.gpus):
-            ram, pinnable = free_bytes(torch.device("cpu")) // local_ranks, pinnable_bytes()
-            planned = partial(plan_rank, model, drafter, settings, card, ram)
-            wanted = planned(pinnable and pinnable // local_ranks).pinned_bytes * local_ranks
-            if card and pinnable and absent:  # WSL2 tells its true limit only by refusing
-                planned(granted_pin(wanted, torch.device("cuda")) // local_ranks)
-        if not absent:
-            return model, settings
-    model = opened(headers_only=False)
-    return model, optional_drafter(model, settings, headers_only=False)[1]
+    def vetted(settings: Settings) -> tuple[Checkpoint | None, Settings]:
+        """The model too, if nothing is left to download."""
+        with suppress(NoHeadersError):  # start-up still plans before it loads
+            model = opened(settings, headers_only=True)
+            drafter, settings = optional_drafter(model, settings, headers_only=True)
+            absent = bool(absent_bytes(model) or (drafter and absent_bytes(drafter)))
+            settings = _with_split(model, drafter, settings)
+            _check_fit(model, drafter, settings, local_ranks, absent)
+            return None if absent else model, settings
+        return None, settings
+
+    asked, (model, settings) = os.fspath(settings.model), first_that_fits(settings, vetted)
+    if model is None:
+        model = opened(settings, headers_only=False)
+        settings = _with_split(model, *optional_drafter(model, settings, headers_only=False))
+    # Clients ask a server for the model by this name, whichever file an alias stands for.
+    return model if model.name == asked else replace(model, name=asked), settings
+
+
+def _check_fit(
+    model: Checkpoint, drafter: DraftCheckpoint | None, settings: Settings, local_ranks: int,
+    absent: bool,
+) -> None:  # fmt: skip
+    """Plan now if a download is to come, or if the weights outweigh the cards."""
+    card, ram, pinnable = _card_bytes(settings), free_bytes(torch.device("cpu")), pinnable_bytes()
+    if not (absent or (card and _weight_bytes(model) > card * settings.gpus)):
+        return
+    if settings.gpus > 1 and settings.split == "layers":
+        cards = _cards(settings)
+
+        def pinned_bytes(limit: int | None) -> int:
+            limit = min(ram, ram if limit is None else limit) if cards else None
+            return plan_pipeline(model, drafter, settings, cards, ram, limit).total.pinned_bytes
+    else:
+
+        def pinned_bytes(limit: int | None) -> int:
+            shares = ram // local_ranks, limit and limit // local_ranks
+            return plan_rank(model, drafter, settings, card, *shares).pinned_bytes * local_ranks
+
+    wanted = pinned_bytes(pinnable)
+    if card and pinnable and absent:  # WSL2 tells its true limit only by refusing
+        pinned_bytes(granted_pin(wanted, torch.device("cuda")))
+
+
+def _with_split(model: Checkpoint, drafter: DraftCheckpoint | None, settings: Settings) -> Settings:
+    if settings.gpus == 1:
+        return settings
+    ram = free_bytes(torch.device("cpu"))
+    split = split_for(model, drafter, settings, _cards(settings), ram, pinnable_bytes())
+    return replace(settings, split=split.kind)
+
+
+def split_for(
+    model: Checkpoint, drafter: DraftCheckpoint | None, settings: Settings,
+    cards: Sequence[int] | None, ram: int, pinnable: int | None,
+) -> Split:  # fmt: skip
+    """How to split a model over idle `cards` of these sizes, on a host with this much RAM."""
+    ranks, smallest = settings.gpus, min(cards) if cards else None
+    shares = ram // ranks, pinnable and pinnable // ranks
+    planned = partial(plan_rank, model, drafter, settings, smallest, *shares)
+    return choose_split(model, drafter, settings, cards, planned)
 
 
 def optional_drafter(
@@ -117,10 +179,17 @@ def plan_rank(
                 break
         else:
             raise
-        raise ShoalError(f"{error} It fits {ranks} such cards, with --gpus {ranks}.") from None
+        raise type(error)(f"{error} It fits {ranks} such cards, with --gpus {ranks}.") from None
     if card:
         return with_host_cache(plan, settings, ram, pinnable)
     return with_host_cache(plan, settings, ram - plan.nbytes)
+
+
+def _cards(settings: Settings) -> list[int] | None:
+    """What each GPU of a split has for the model when nothing else runs."""
+    totals = each_gpu_bytes(settings.gpus) if settings.device == "cuda" else []
+    caps = settings.vram_caps or [total - spare_bytes(total) for total in totals]
+    return list(map(min, caps, totals)) or None
 
 
 def _card_bytes(settings: Settings) -> int | None:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from copy import copy
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -25,6 +27,7 @@ from shoal.kv.config import CacheConfig
 from shoal.kv.device.cache import KVCache
 from shoal.kv.device.calibration import CalibratingCache
 from shoal.kv.device.full import PagedPrefillCache
+from shoal.kv.device.layer import LayerCache
 from shoal.kv.prefix.storage import TensorStorage
 from shoal.models.dflash import DFlash
 from shoal.models.layers import ForwardState
@@ -90,12 +93,24 @@ class Runner:
         self._chunk_result: Callable[[], NDArray[np.int32]]
         self._in_flight: tuple[RoundShape, Sequence[Span]]
 
+    def close(self) -> None:
+        """Free the host store and the CUDA graphs, which would keep the weights alive."""
+        self.storage.close()
+        del self.launcher, self.turns
+        vars(self).pop("_chunk_result", None)
+
+    def alone(self) -> Self:
+        """A shallow copy without the drafter, whose passes need no other stage of a layer split."""
+        detached = copy(self)
+        detached.drafter = None
+        return detached
+
     @torch.inference_mode()
     def round(self, shape: RoundShape, packed: Tensor) -> Tensor:
         """Verify, sample, accept, draft. Plain decoding is a round with no drafts."""
         ops, drafter, state = self.ops, self.drafter if shape.encodes else None, self.sampler.state
         batch, caches = shape.batch(packed), self.cache.for_round(shape.kinds)
-        states, taps = self.target(batch, caches, drafter.spec.taps if drafter else ())
+        states, taps = self._verify(batch, caches, self._taps(shape.encodes))
         logits = self.target.logits(states)
         choices = ops.sample(logits, batch, state)
         accepted = ops.accept(batch, choices.tokens, state.counts)
@@ -115,6 +130,11 @@ class Runner:
         counters = self.expert_cache.counters if self.expert_cache else None
         return rounds.pack(accepted, choices, drafts, alternatives, counters)
 
+    def _verify(
+        self, batch: Batch, caches: Sequence[LayerCache], taps: Sequence[int]
+    ) -> tuple[Activations, list[Tensor]]:
+        return self.target(batch, caches, taps)
+
     def round_without_graph(self, shape: RoundShape, packed: Tensor) -> Tensor:
         with self.in_workspace():
             return self.round(shape, packed)
@@ -131,7 +151,7 @@ class Runner:
         if isinstance(self.launcher, Graphs):
             rows = _ROW_BUCKETS[bisect_left(_ROW_BUCKETS, rows)]
             sequences = 1 << (sequences - 1).bit_length()
-        block, encodes = 0, self.drafter is not None and drafts is not None
+        block, encodes = 0, bool(self._taps(drafts is not None))
         if self.drafter and drafts:
             whole = self.drafter.spec.block
             block = min(drafts + 1 if self._shortens_blocks else whole, whole)
@@ -140,11 +160,14 @@ class Runner:
         return RoundShape(rows, sequences, encodes, block, top, kinds)
 
     def start_round(self, spans: Sequence[Span], shape: RoundShape) -> None:
-        self.launcher.start(shape, rounds.describe(spans, shape.rows, shape.sequences))
+        self._launch_round(shape, rounds.describe(spans, shape.rows, shape.sequences))
         self._in_flight = shape, spans
         if any(shape.kinds):
             with torch.inference_mode():
                 self.cache.full.cold.update_pool()
+
+    def _launch_round(self, shape: RoundShape, described: Sequence[int]) -> None:
+        self.launcher.start(shape, described)
 
     def finish_round(self) -> list[Outcome]:
         packed = self.launcher.wait()
@@ -163,7 +186,7 @@ class Runner:
         """
         (slot, start, tokens), stack = span, self.target.stack
         drafter, layers = self.drafter if encodes else None, layers or self.layers_left
-        taps, turn = drafter.spec.taps if drafter else (), self.turn_shape(span, encodes, fast)
+        taps, turn = self._taps(encodes), self.turn_shape(span, encodes, fast)
         pattern = self.capacity.kv.chunk_pattern(None if turn else start, fast)
         skip = self._unencoded_rows(span, encodes)
         paused, self._paused = self._paused, None
@@ -172,10 +195,7 @@ class Runner:
             encoded = Span(slot, start + skip, tokens[skip:])
             tail = self._batch(encoded, batch.rows - skip) if skip else batch
             caches = self.cache.for_prefill(batch, pattern)
-            if paused:
-                state = paused.to(self.device)
-            else:
-                state = stack.enter(self.target.embed(batch), batch, taps, skip)
+            state = paused.to(self.device) if paused else self._begin_chunk(batch, taps, skip)
             stack.advance(state, layers, batch, caches, taps)
             if state.layer < len(stack.layers):
                 self._paused = state.to(torch.device("cpu"))  # a round needs the workspace
@@ -189,35 +209,53 @@ class Runner:
         skips_pages = kv.chunk_pattern(span.start, fast) != kv.chunk_pattern(span.start)
         if not (self.pads_turns and rows) or skips_pages:
             return None
-        return TurnShape(min(rows, self.capacity.chunk_tokens), encodes and bool(self.drafter))
+        return TurnShape(min(rows, self.capacity.chunk_tokens), bool(self._taps(encodes)))
 
     def _unencoded_rows(self, span: Span, encodes: bool) -> int:
         """The drafter keeps only a window, so a chunk's rows before that need no encoding."""
-        if not (encodes and self.drafter):
-            return 0
-        return max(0, len(span.tokens) - self.draft_cache.ring_tokens)
+        return max(0, len(span.tokens) - self.tapped_rows) if self._taps(encodes) else 0
+
+    def graph_for(self, span: Span, encodes: bool, fast: bool = False) -> TurnShape | None:
+        """None unless the chunk can be replayed from a CUDA graph."""
+        has_graphs = self.turns and isinstance(self.launcher, Graphs)
+        if not has_graphs or self._paused or self._unencoded_rows(span, encodes):
+            return None
+        return self.turn_shape(span, encodes, fast)
 
     def replay_prefill(self, span: Span, encodes: bool, fast: bool = False) -> bool:
         """Cache a whole chunk from a CUDA graph, which keeps no states. False if it has none."""
-        shape = self.turn_shape(span, encodes, fast)
-        if not (shape and self.turns and isinstance(self.launcher, Graphs)):
+        shape = self.graph_for(span, encodes, fast)
+        if not (shape and self.turns):
             return False
-        if self._paused or self._unencoded_rows(span, encodes):
-            return False
-        self.turns.start(shape, rounds.describe_chunk(span, shape.rows))
-        self._chunk_result = self.turns.wait
+        self._launch_turn(self.turns, shape, rounds.describe_chunk(span, shape.rows))
         return True
+
+    def _launch_turn(
+        self, turns: Graphs[TurnShape], shape: TurnShape, described: NDArray[np.int32]
+    ) -> None:
+        turns.start(shape, described)
+        self._chunk_result = turns.wait
 
     @torch.inference_mode()
     def turn(self, shape: TurnShape, packed: Tensor) -> Tensor:
         """`prefill` as a graph captures it: only the device knows the chunk's place and length."""
         batch, stack = Batch.over(packed, shape.rows, shape.rows), self.target.stack
-        drafter = self.drafter if shape.encodes else None
-        taps = drafter.spec.taps if drafter else ()
+        drafter, taps = self.drafter if shape.encodes else None, self._taps(shape.encodes)
         caches = self.cache.for_prefill(batch, self.capacity.kv.chunk_pattern(None))
-        state = stack.enter(self.target.embed(batch), batch, taps)
+        state = self._begin_chunk(batch, taps, 0)
         stack.advance(state, len(stack.layers), batch, caches, taps)
         return self._end_chunk(state, batch, drafter, batch)
+
+    def _taps(self, encodes: bool) -> Sequence[int]:
+        return self.drafter.spec.taps if encodes and self.drafter else ()
+
+    @property
+    def tapped_rows(self) -> int:
+        """How many of a chunk's last rows the drafter takes in."""
+        return self.draft_cache.ring_tokens
+
+    def _begin_chunk(self, batch: Batch, taps: Sequence[int], skipped: int) -> ForwardState:
+        return self.target.stack.enter(self.target.embed(batch), batch, taps, skipped)
 
     def _end_chunk(
         self, state: ForwardState, batch: Batch, drafter: DFlash | None, encoded: Batch
@@ -233,7 +271,14 @@ class Runner:
 
     def finish_prefill(self) -> bool:
         """Wait for the last whole chunk. False if it computed a NaN or an infinity."""
-        packed = self._chunk_result()
+        return self.last_chunk()
+
+    @property
+    def last_chunk(self) -> Callable[[], bool]:
+        return partial(self._read_chunk, self._chunk_result)
+
+    def _read_chunk(self, result: Callable[[], NDArray[np.int32]]) -> bool:
+        packed = result()
         if self.expert_cache:
             self.expert_traffic = rounds.unpack_traffic(packed)
         return bool(packed[0])
@@ -258,7 +303,10 @@ class Runner:
             calibrating = [
                 CalibratingCache(c) if isinstance(c, PagedPrefillCache) else c for c in caches
             ]
-            self.target(batch, calibrating)
+            self._calibration_pass(batch, calibrating)
+
+    def _calibration_pass(self, batch: Batch, caches: Sequence[LayerCache]) -> None:
+        self.target(batch, caches)
 
     @torch.inference_mode()
     def logprobs(
@@ -286,4 +334,7 @@ class Runner:
     def _batch(self, span: Span, rows: int | None = None) -> Batch:
         rows = rows or len(span.tokens)
         packed = torch.from_numpy(rounds.describe_chunk(span, rows))
-        return Batch.over(packed.to(self.device), rows, rows)
+        return Batch.over(self._upload(packed), rows, rows)
+
+    def _upload(self, words: Tensor) -> Tensor:
+        return words.to(self.device)

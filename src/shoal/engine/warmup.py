@@ -8,6 +8,7 @@ import torch
 
 from shoal.core import MAX_ROUND_ROWS, MAX_SPAN_ROWS, PAGE_TOKENS
 from shoal.engine import rounds
+from shoal.engine.executor import Executor, PrefillChunk
 from shoal.engine.rounds import Span
 from shoal.engine.runner import TURN_BUCKETS, Runner
 from shoal.kernels.kv_quant.layout import ColdAttentionModes
@@ -44,7 +45,12 @@ def launches(runner: Runner) -> list[Launch]:
 
 
 def warm_up(runner: Runner, progress: Progress) -> None:
-    """Compile the kernels, time the gemms' launch shapes, and capture the usual graphs."""
+    prepare(runner, progress)
+    capture(Executor(runner), progress)
+
+
+def prepare(runner: Runner, progress: Progress) -> None:
+    """Compile the kernels, time the gemms' launch shapes, and run the largest chunk."""
     from shoal.kernels.gemm.autotune import tune
     from shoal.kernels.gemm.launcher import listing
     from shoal.kernels.runtime.launch import compile_ahead
@@ -54,12 +60,17 @@ def warm_up(runner: Runner, progress: Progress) -> None:
     with torch.inference_mode():
         tune(gemms, runner.in_workspace, progress)
     torch.cuda.empty_cache()
+    runner.prefill(_first_chunk(runner, runner.capacity.chunk_tokens), encodes=True)
+
+
+def capture(executor: Executor, progress: Progress) -> None:
+    """Capture the usual graphs."""
+    runner = executor.runner
     capacity, pattern = runner.capacity, runner.capacity.kv.pattern
-    tokens = [i % runner.target.spec.vocab for i in range(capacity.chunk_tokens)]
-    runner.prefill(Span(0, 0, tokens), encodes=True)
     for rows in TURN_BUCKETS:
-        if runner.replay_prefill(Span(0, 0, tokens[:rows]), encodes=True):
-            runner.finish_prefill()
+        if runner.graph_for(span := _first_chunk(runner, rows), encodes=True):
+            executor.prefill(PrefillChunk(span, uses_drafter=True, fast=False, layers=None))
+            executor.finish_prefill()
     lengths = (capacity.context - 1, pattern.cold_from, 0)
     shapes = [runner.shape(MAX_ROUND_ROWS, capacity.slots, _ALL, alternatives=True)]
     shapes += dict.fromkeys(
@@ -69,6 +80,11 @@ def warm_up(runner: Runner, progress: Progress) -> None:
         for drafts in (_ALL, 7, 0)
     )
     for done, shape in enumerate(shapes, 1):
-        runner.start_round([], shape)
-        runner.finish_round()
+        executor.start_round([], shape)
+        executor.finish_round()
         progress("Warming up", done, len(shapes))
+
+
+def _first_chunk(runner: Runner, rows: int) -> Span:
+    rows = min(rows, runner.capacity.chunk_tokens)
+    return Span(0, 0, [i % runner.target.spec.vocab for i in range(rows)])
