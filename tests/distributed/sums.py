@@ -21,7 +21,8 @@ def term_of(rank):
 
 def add_as(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
-    sums = [ThroughHost(RANKS).add(term_of(rank)[:rows]) for rows in ROW_COUNTS]
+    terms = term_of(rank), term_of(rank).bfloat16()
+    sums = [[ThroughHost(RANKS).add(term[:rows]) for term in terms] for rows in ROW_COUNTS]
     torch.save(sums, folder / f"{rank}.pt")
     dist.barrier()
 

@@ -2,6 +2,7 @@ import os
 import socket
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 import torch
@@ -9,11 +10,20 @@ import torch.distributed as dist
 
 from shoal import LLM
 from shoal.config import Settings
-from shoal.distributed.rank import RankContext
+from shoal.distributed.communicator import Unconnected
+from shoal.distributed.rank import RankContext, UnconnectedContext
 from shoal.distributed.rendezvous import RankPlace
+from shoal.distributed.routes import ROW_CLASSES, MailboxRoute
+from shoal.distributed.shared_memory import HostMemory
 from shoal.distributed.watchdog import Watchdog
+from shoal.engine.fingerprints import target_fingerprint
 from shoal.engine.graphs import Graphs
 from shoal.engine.startup import start_engine
+from shoal.kernels.backend import TorchBackend
+from shoal.kernels.batch import Addend
+from shoal.kv.pinned import shared_words
+from shoal.models.opening import open_model
+from shoal.models.tensor_parallel import TPGroup
 from shoal.progress import silent
 from shoal.speculation.replay import ReplayProposer
 from tests.conftest import needs_gpu
@@ -27,13 +37,44 @@ def test_four_ranks_add_in_rank_order_at_any_row_count(tmp_path):
     a, b, c, d = map(sums.term_of, range(4))
     expected = ((a + b) + c) + d
     assert not torch.equal(expected[0], ((a + b) + (c + d))[0])
+    a, b, c, d = (term.bfloat16().float() for term in (a, b, c, d))
+    rounded = (((a + b) + c) + d).bfloat16()
     for rank in range(4):
         for rows, found in zip(sums.ROW_COUNTS, torch.load(tmp_path / f"{rank}.pt"), strict=True):
-            assert torch.equal(found, expected[:rows])
+            assert torch.equal(found[0], expected[:rows]) and torch.equal(found[1], rounded[:rows])
+
+
+class Float32Sums(TPGroup):
+    """Two equal shards, added as the first release added them."""
+
+    def project_onto(self, ops, stream, own, gain, eps, counters):
+        share = ops.total(ops.project(own))
+        return ops.add_norm(stream, Addend((share + share)[:, None]), gain, eps, counters)
+
+    def join(self, logits):
+        return logits.repeat(1, 2)
+
+
+def test_rounded_shares_leave_the_disk_caches_keys_as_they_were(model, device, monkeypatch):
+    monkeypatch.setattr(TorchBackend, "share_type", torch.bfloat16)  # as on a GPU
+    checkpoint = open_model(model)
+    settings = Settings(model, draft="none", device=device, context=512, kv_bits=4)
+
+    def key_and_scores(group):
+        context = UnconnectedContext(2)
+        context.group = group
+        with closing(start_engine(checkpoint, settings, silent, context)) as engine:
+            key = target_fingerprint(checkpoint, device, engine.runner.cache)
+            return key, engine.score(random_tokens(20))
+
+    (released_key, released), (key, scores) = map(key_and_scores, (Float32Sums(), Unconnected(2)))
+    assert key == released_key and scores != released
 
 
 @needs_gpu
 def test_nccl_calls_are_captured_and_replayed_in_a_group_of_one(model, drafter, monkeypatch):
+    from shoal.kernels.exchange.mailbox import MAILBOX_BYTES, Mailboxes  # it needs Triton
+
     settings, prompt = {"draft": drafter, "device": "cuda", "context": 512}, random_tokens(200)
     params = {"max_tokens": 60, "temperature": 1, "seed": 1, "logprobs": 0}
     with LLM(model, **settings) as llm:
@@ -51,7 +92,7 @@ def test_nccl_calls_are_captured_and_replayed_in_a_group_of_one(model, drafter, 
             drafted = generate(
                 engine, prompt, ReplayProposer(prompt + plain.tokens, 7, VOCAB), **params
             )
-        assert len(gathers) == 2 * len(checkpoint.spec.layers)  # prefill's: the rest were replayed
+        assert not gathers  # so short a prompt is replayed too
         slices = torch.randn(1, 96, device="cuda")
         assert torch.equal(context.group._all_to_all(slices), slices)
     finally:
@@ -61,3 +102,12 @@ def test_nccl_calls_are_captured_and_replayed_in_a_group_of_one(model, drafter, 
     assert (drafted.tokens, drafted.logprobs) == (plain.tokens, plain.logprobs)
     assert plain.logprobs[0].logprob == pytest.approx(alone.logprobs[0].logprob, abs=0.05)
     assert plain.tokens[:8] == alone.tokens[:8]
+
+    context, gpu = UnconnectedContext(1), torch.device("cuda", 0)
+    with HostMemory(gpu).offer(MAILBOX_BYTES) as handle:
+        block = HostMemory(gpu).open(handle, MAILBOX_BYTES, own=True)
+    route = MailboxRoute("host memory", Mailboxes([block], 0, shared_words(2, gpu), 5), False)
+    context.group.use(dict.fromkeys(ROW_CLASSES, route))
+    with closing(start_engine(checkpoint, settings, silent, context)) as engine:
+        mailed = generate(engine, prompt, **params)
+    assert (mailed.tokens, mailed.logprobs) == (plain.tokens, plain.logprobs)

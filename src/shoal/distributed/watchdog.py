@@ -41,6 +41,8 @@ class Watchdog:
         self.rank, self.channels, self._end_others = rank, channels, end_others
         self.failure: str | None = None
         self.on_failure: Callable[[], None] = lambda: None  # called on a thread of its own
+        # A rank that this one's kernels have given up waiting for, after which they give NaN.
+        self.missing_rank: Callable[[], int | None] = lambda: None
         self._steps = dict.fromkeys([rank, *channels], 0)
         self._inboxes = {other: SimpleQueue[Message | None]() for other in channels}
         self._answers: dict[int, SimpleQueue[bool]] = {}
@@ -87,6 +89,7 @@ class Watchdog:
         self.send("answer", number, value)
 
     def check(self) -> None:
+        self._check_sums()
         if self.failure:
             raise ShoalError(self.failure)
 
@@ -144,6 +147,12 @@ class Watchdog:
         for channel in self.channels.values():
             channel.close()
 
+    def _check_sums(self) -> None:
+        if (rank := self.missing_rank()) is not None:
+            self.fail(
+                _stopped(f"Rank {rank} never sent its share of a sum", "nvidia-smi and dmesg")
+            )
+
     def _listen(self, other: int) -> None:
         silent = 0
         try:
@@ -181,6 +190,7 @@ class Watchdog:
         while not self._failed.wait(TICK_S):
             if self._closed.is_set():
                 return
+            self._check_sums()
             waiting = self.rank == 0 and self._working and self._steps[0] == seen
             stalled, seen = stalled + 1 if waiting else 0, self._steps[self.rank]
             if stalled >= _STALLED_TICKS:

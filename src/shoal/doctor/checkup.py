@@ -31,6 +31,10 @@ def run_checks(settings: Settings, with_model: bool, progress: Progress) -> list
         gc.collect()  # free the tiny models now, and not in the middle of the real one's passes
     else:
         checks.append(Check("kernels", "skipped", "They run only on a usable GPU."))
+    if settings.gpus > 1 and ready >= {"GPU", "toolchain", "GPU memory"}:
+        checks += guarded("links", lambda: _links(settings.gpus, progress))
+    elif settings.gpus > 1:
+        checks.append(Check("links", "skipped", "They are tested only between usable GPUs."))
     if not with_model:
         advice = "Name one with -m to check its perplexity, its drafter and its answers."
         return [*checks, Check("model", "skipped", advice)]
@@ -66,6 +70,13 @@ def _kernels(progress: Progress) -> Iterator[Check]:
     from shoal.engine.device import choose_device
 
     yield compared("kernels", lambda: compare_kernels(choose_device("cuda"), progress), whole=True)
+
+
+def _links(ranks: int, progress: Progress) -> Iterator[Check]:
+    from shoal.doctor.links import check_links
+
+    progress("Testing the links", 0, 1)
+    return check_links(ranks)
 
 
 def _model(settings: Settings, progress: Progress) -> Iterator[Check]:

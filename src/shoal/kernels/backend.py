@@ -25,6 +25,7 @@ from shoal.kernels.batch import (
     RouterLogits,
     Routing,
 )
+from shoal.kernels.exchange import reference as exchange_reference
 from shoal.kernels.gemm import reference as gemm_reference
 from shoal.kernels.kv_quant import reference as kv_quant_reference
 from shoal.kernels.kv_quant.layout import (
@@ -43,6 +44,7 @@ from shoal.quant.matrix import Experts, Linear, Matrix
 
 class Backend(Protocol):
     kv_type: torch.dtype  # of queries, and of keys and values that are not quantised
+    share_type: torch.dtype  # of what the ranks of a tensor split send one another to add
 
     # Matmuls: gemm/ and moe/
 
@@ -137,6 +139,16 @@ class Backend(Protocol):
     ) -> Activations:
         """Float32 pieces [rows, width] side by side, each normalised by its row of any weights."""
 
+    # Sums over ranks: exchange/
+
+    def add_shares(
+        self, stream: Tensor, shares: Tensor, norm_weight: Tensor, eps: float, counters: Counters
+    ) -> tuple[Tensor, Activations]:
+        """`add_norm` for a round, of the ranks' shares [ranks, rows, hidden_size] of an addend.
+
+        They are added in float32 from rank 0 up, and the total is rounded to their type.
+        """
+
     # Attention: attention/
 
     def rope_cos_sin(
@@ -215,6 +227,7 @@ class TorchBackend:
     """The PyTorch reference: the specification, the CPU back end, and the tests' oracle."""
 
     kv_type = torch.float32
+    share_type = torch.float32
 
     matmul = staticmethod(gemm_reference.matmul)
     swiglu = staticmethod(gemm_reference.swiglu)
@@ -229,6 +242,7 @@ class TorchBackend:
     norm = staticmethod(norm_reference.norm)
     norms = staticmethod(norm_reference.norms)
     join = staticmethod(norm_reference.join)
+    add_shares = staticmethod(exchange_reference.add_shares)
     route = staticmethod(moe_reference.route)
     fetch_experts = staticmethod(moe_reference.fetch_experts)
     route_and_fetch = staticmethod(moe_reference.route_and_fetch)

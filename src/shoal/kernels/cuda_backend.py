@@ -7,6 +7,7 @@ from shoal.kernels.attention.decode import attend
 from shoal.kernels.attention.paged import attend_paged
 from shoal.kernels.attention.rope import rope, rope_cos_sin
 from shoal.kernels.backend import TorchBackend
+from shoal.kernels.exchange.shares import add_shares
 from shoal.kernels.gemm.matmul import (
     embed,
     expert_matmul,
@@ -36,6 +37,7 @@ class CudaBackend(TorchBackend):
     """A subclass, so that the type checker holds each kernel to its reference's signature."""
 
     kv_type = torch.bfloat16  # has float32's range, so no key or value can overflow
+    share_type = torch.bfloat16  # half the bytes on the bus; float16 would overflow
 
     matmul = staticmethod(matmul)
     swiglu = staticmethod(swiglu)
@@ -50,6 +52,7 @@ class CudaBackend(TorchBackend):
     norm = staticmethod(norm)
     norms = staticmethod(norms)
     join = staticmethod(join)
+    add_shares = staticmethod(add_shares)
     route = staticmethod(route)
     fetch_experts = staticmethod(fetch_experts)
     route_and_fetch = staticmethod(route_and_fetch)

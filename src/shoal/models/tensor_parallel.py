@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
+
 from torch import Tensor
 
 from shoal.kernels.backend import Backend
@@ -23,6 +25,10 @@ class TPGroup:
     def join(self, logits: Tensor) -> Tensor:
         """The logits [rows, vocab], given those of this rank's shard of the vocabulary."""
         return logits
+
+    def unrounded(self) -> AbstractContextManager[None]:
+        """Add float32 shares in here, for a pass whose bits must never change."""
+        return nullcontext()
 
     def disconnected(self) -> TPGroup:
         """A group of the same size that talks to no other rank, for running this shard alone."""
