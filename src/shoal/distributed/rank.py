@@ -20,7 +20,6 @@ import torch.distributed as dist
 from shoal import __version__
 from shoal.checkpoint.contents import Checkpoint, DraftCheckpoint
 from shoal.config import Settings
-from shoal.core import MAX_ROUND_ROWS
 from shoal.distributed import shards
 from shoal.distributed.communicator import Communicator, ThroughHost, Unconnected
 from shoal.distributed.executor import BroadcastExecutor
@@ -63,6 +62,7 @@ class RankContext(ParallelContext):
             place.ranks, watchdog.step
         )
         self.group, self._connected = self._communicator, False
+        self._width = 0  # of the sums, once `shard` has seen the model
         self._leaving, self._aborted = threading.Lock(), False
         self.folder: CacheFolder | None = None  # of the disk cache; set only on followers
 
@@ -76,6 +76,7 @@ class RankContext(ParallelContext):
         ]
         self._require_same("version of shoal", __version__)
         self._require_same("model or drafter", forms)
+        self._width = model.spec.hidden_size
         return shards.shard(model, drafter, self._place.rank, self._place.ranks)
 
     def min_over_ranks(self, nbytes: int) -> int:
@@ -95,8 +96,13 @@ class RankContext(ParallelContext):
             if self._nccl:
                 self._watchdog.on_failure = self._abort
             with self._watchdog.working(remedy), _explained(remedy):
-                if not self._adds_up():
+                if not self._communicator.adds_up(rank, self._device):
                     raise ShoalError(f"A test sum over the ranks came out wrong. {remedy}")
+                if self._nccl and ranks > 1 and self._width:
+                    from shoal.distributed.link_test import choose_routes  # it needs Triton
+
+                    choose_routes(self._communicator, self._place, self._device, self._width)
+                    self._watchdog.missing_rank = self._communicator.missing_rank
         return EXCHANGE_BYTES if ranks > 1 else 0
 
     def barrier(self, plan: MemoryPlan) -> None:
@@ -131,24 +137,11 @@ class RankContext(ParallelContext):
 
     def _abort(self) -> None:
         """End NCCL's kernels, which would wait for ever for a rank that has gone."""
+        self._communicator.stop_waiting()
         with self._leaving, suppress(RuntimeError):
             if self._connected and not self._aborted and dist.group.WORLD:
                 self._aborted = True
                 dist.group.WORLD.abort()
-
-    def _adds_up(self) -> bool:
-        """Whether a test sum comes out right, at a round's size and at a prefill chunk's.
-
-        The two use different collectives. NCCL connects each at its first use, and that must not
-        happen while a graph is being captured.
-        Where cards claim peer access that the board does not give, this hangs or goes wrong.
-        """
-        rank, ranks, right = self._place.rank, self._place.ranks, True
-        for rows in (1, 2 * MAX_ROUND_ROWS):
-            values = (torch.arange(rows * ranks * 1024) % 251).float().view(rows, -1)
-            total = self._communicator.add((values * (rank + 1)).to(self._device))
-            right &= torch.equal(total.cpu(), values * sum(range(ranks + 1)))
-        return right
 
     def _require_same(self, what: str, value: object) -> None:
         digest = hashlib.sha256(repr(value).encode()).hexdigest()

@@ -196,7 +196,7 @@ def _calibrate(runner: Runner, checkpoint: Checkpoint) -> None:
         known = [token for token in ids if token < checkpoint.spec.vocab] or [0]
         count = min(calibration.TOKENS, runner.capacity.chunk_tokens)
         # The scales are part of the disk cache's keys, so other rounding would orphan its files.
-        with plain_arithmetic():
+        with plain_arithmetic(), runner.target.group.unrounded():
             runner.calibrate(list(islice(cycle(known), count)))
 
 
