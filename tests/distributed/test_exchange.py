@@ -26,6 +26,7 @@ from shoal.models.opening import open_model
 from shoal.models.tensor_parallel import TPGroup
 from shoal.progress import silent
 from shoal.speculation.replay import ReplayProposer
+from tests.builders.folders import Heads, write_laguna
 from tests.conftest import needs_gpu
 from tests.distributed import sums
 from tests.engine.support import VOCAB, generate, random_tokens
@@ -55,8 +56,10 @@ class Float32Sums(TPGroup):
         return logits.repeat(1, 2)
 
 
-def test_rounded_shares_leave_the_disk_caches_keys_as_they_were(model, device, monkeypatch):
+def test_rounded_shares_leave_the_disk_caches_keys_as_they_were(tmp_path, device, monkeypatch):
     monkeypatch.setattr(TorchBackend, "share_type", torch.bfloat16)  # as on a GPU
+    # The keys hash the scales of full layers, and the fifth is the first of those after a sum.
+    model = write_laguna(tmp_path, heads=Heads(8, 12, kv=4, chosen_experts=2), layers=5)
     checkpoint = open_model(model)
     settings = Settings(model, draft="none", device=device, context=512, kv_bits=4)
 
@@ -92,7 +95,7 @@ def test_nccl_calls_are_captured_and_replayed_in_a_group_of_one(model, drafter, 
             drafted = generate(
                 engine, prompt, ReplayProposer(prompt + plain.tokens, 7, VOCAB), **params
             )
-        assert not gathers  # so short a prompt is replayed too
+        assert len(gathers) == 2 * len(checkpoint.spec.layers)  # prefill's: the rest were replayed
         slices = torch.randn(1, 96, device="cuda")
         assert torch.equal(context.group._all_to_all(slices), slices)
     finally:
