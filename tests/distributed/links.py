@@ -8,6 +8,7 @@ import json
 import multiprocessing
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -63,14 +64,17 @@ def after_a_rank_stops(library, rank):
     before = library.missing_rank()
     dist.barrier()
     if rank < RANKS - 1:
-        library._routes[8].mailboxes.set_deadline(0.5)
+        if rank == 0:  # as the watchdog does
+            threading.Timer(0.3, library.stop_waiting).start()
+        else:
+            library._routes[8].mailboxes.set_deadline(0.3)
         summed, _ = library.project_onto(ops, stream, shares[rank], *norm)
     return right, before, library.missing_rank() is not None, bool(summed.isnan().all())
 
 
 def emulate(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
-    found, library = {}, Slow(RANKS)
+    found, library = {}, Slow(RANKS, fused=True)
     found["sound"] = link_test(library, rank, SOUND)
     found["stopped"] = after_a_rank_stops(library, rank)
     found["full"] = link_test(ThroughHost(RANKS), rank, BRIEF, FullOnRank2)

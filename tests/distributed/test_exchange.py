@@ -70,19 +70,24 @@ def test_rounded_shares_leave_the_disk_caches_keys_as_they_were(tmp_path, device
             key = target_fingerprint(checkpoint, device, engine.runner.cache)
             return key, engine.score(random_tokens(20))
 
-    (released_key, released), (key, scores) = map(key_and_scores, (Float32Sums(), Unconnected(2)))
+    released_key, released = key_and_scores(Float32Sums())
+    assert key_and_scores(Unconnected(2)) == (released_key, released)
+    key, scores = key_and_scores(Unconnected(2, fused=True))
     assert key == released_key and scores != released
 
 
 @needs_gpu
-def test_nccl_calls_are_captured_and_replayed_in_a_group_of_one(model, drafter, monkeypatch):
+@pytest.mark.parametrize("exchange", ["auto", "fused"])
+def test_nccl_calls_are_captured_and_replayed_in_a_group_of_one(
+    model, drafter, exchange, monkeypatch
+):
     from shoal.kernels.exchange.mailbox import MAILBOX_BYTES, Mailboxes  # it needs Triton
 
     settings, prompt = {"draft": drafter, "device": "cuda", "context": 512}, random_tokens(200)
     params = {"max_tokens": 60, "temperature": 1, "seed": 1, "logprobs": 0}
     with LLM(model, **settings) as llm:
         checkpoint, alone = llm.checkpoint, generate(llm.engine, prompt, **params)
-    settings, watchdog = Settings(model, **settings), Watchdog(0, {})
+    settings, watchdog = Settings(model, exchange=exchange, **settings), Watchdog(0, {})
     context = RankContext(RankPlace(0, 1, 0, 1), settings, watchdog, dist.HashStore())
     engine = start_engine(checkpoint, settings, silent, context)
     try:
@@ -105,8 +110,11 @@ def test_nccl_calls_are_captured_and_replayed_in_a_group_of_one(model, drafter, 
     assert (drafted.tokens, drafted.logprobs) == (plain.tokens, plain.logprobs)
     assert plain.logprobs[0].logprob == pytest.approx(alone.logprobs[0].logprob, abs=0.05)
     assert plain.tokens[:8] == alone.tokens[:8]
+    if exchange == "auto":
+        return
 
     context, gpu = UnconnectedContext(1), torch.device("cuda", 0)
+    context.group = Unconnected(1, fused=True)
     with HostMemory(gpu).offer(MAILBOX_BYTES) as handle:
         block = HostMemory(gpu).open(handle, MAILBOX_BYTES, own=True)
     route = MailboxRoute("host memory", Mailboxes([block], 0, shared_words(2, gpu), 5), False)

@@ -38,8 +38,10 @@ from shoal.distributed.communicator import Unconnected
 from shoal.distributed.shards import _narrowed
 from shoal.engine.runner import Runner
 from shoal.engine.warmup import launches
-from shoal.kernels.batch import uses_decode_kernels
+from shoal.kernels.batch import Counters, uses_decode_kernels
 from shoal.kernels.cuda_backend import CudaBackend
+from shoal.kernels.exchange.mailbox import MAILBOX_BYTES, Mailboxes
+from shoal.kernels.exchange.shares import add_shares
 from shoal.kernels.gemm.autotune import is_large
 from shoal.kernels.gemm.launch_shapes import candidates
 from shoal.kernels.gemm.launcher import launch_gemm, listing
@@ -170,6 +172,17 @@ def launch_in_every_encoding(gemms):
         embed(Matrix.zeros(encoding, 16, 2048, 1, META), torch.zeros(1, dtype=torch.int32))
 
 
+def launch_sums():
+    """Of Laguna S on four cards, by every route of --exchange fused."""
+    words, stream = torch.zeros(2, dtype=torch.int32), torch.empty(8, 3072, device=META)
+    block, norm = torch.empty(MAILBOX_BYTES, dtype=torch.uint8), (stream[0], 1e-6, Counters(META))
+    mailboxes = Mailboxes([block] * 4, 0, (words, words.numpy()), 0)
+    add_shares(stream, stream.expand(4, -1, -1).bfloat16(), *norm)
+    for two_step in (False, True):
+        mailboxes.add_onto(stream, stream, *norm, two_step)
+        mailboxes.total(stream, two_step)
+
+
 def main(arch, everything):
     card = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", arch, 32),
@@ -181,7 +194,7 @@ def main(arch, everything):
     for spec, draft, encoding, draft_encoding, policy in islice(
         models(), None if everything else 2
     ):
-        group = Unconnected(spec.ranks) if spec.ranks > 1 else SINGLE_RANK_GROUP
+        group = Unconnected(spec.ranks, fused=True) if spec.ranks > 1 else SINGLE_RANK_GROUP
         experts = CACHES.get(encoding)
         target = Target(CudaBackend(), weights_of(spec, encoding, experts), spec, group)
         drafter = draft and DFlash(target, weights_of(draft, draft_encoding), draft)
@@ -194,6 +207,7 @@ def main(arch, everything):
         shapes.setdefault(gemm.problem(), gemm)
     with noting() as others:
         launch_in_every_encoding(gemms)
+        launch_sums()
         for problem, gemm in shapes.items():
             for shape in candidates(problem) if everything and is_large(gemm) else ():
                 launch_gemm(gemm, shape)

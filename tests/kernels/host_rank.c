@@ -1,4 +1,5 @@
-// A rank played by a CPU thread, which speaks the protocol of channel.cuh to a real GPU.
+// A rank played by a CPU thread, which speaks the protocol of channel.cuh to the kernel.
+#include <sched.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -51,7 +52,8 @@ static void await_flags(Rank* self, int channel, int step) {
         uint32_t seen = __atomic_load_n(flag(self, rank, channel), __ATOMIC_ACQUIRE);
         rank += (int32_t)(seen - ticket) >= 0;
         if (spins == 1 << 16) began = seconds();
-        if (spins % (1 << 16) == 0) self->late = seconds() - began > 5;
+        if (spins > 1 << 16) self->late = seconds() - began > 30;
+        if (spins > 1 << 16) sched_yield();
     }
     dawdle(self);
 }

@@ -11,16 +11,15 @@ import pytest
 import torch
 
 from shoal.bench.sums import sum_us
-from shoal.distributed.shared_memory import HostMemory
+from shoal.distributed.shared_memory import HostMemory, control_words
 from shoal.kernels.batch import uses_decode_kernels
 from shoal.kernels.exchange.mailbox import MAILBOX_BYTES, SLOT_PIECES, Mailboxes
-from shoal.kv.pinned import shared_words
 from tests.conftest import needs_gpu
 from tests.kernels.mutants import EDITS, with_fault
-from tests.kernels.support import DEVICE, assert_near, counters, cuda, randn, reference
+from tests.kernels.support import DEVICE, GPU, assert_near, counters, cuda, randn, reference
 
 RANKS, WIDTH = 4, 768
-SUMS = 1_000_000
+SUMS = 1_000_000 if GPU else 100  # the emulator is slow
 
 
 def wide_ranging(*shape):
@@ -54,21 +53,22 @@ def poisoned_buffers():
 
 
 class Group:
-    """Four mailboxes in host memory, and 250 sums of mixed sizes by both routes."""
+    """Four mailboxes in host memory, and sums of mixed sizes by both routes."""
 
     def __init__(self, deadline_s=5):
-        device, rng = torch.device("cuda", torch.cuda.current_device()), random.Random(0)
+        device, rng = randn(1).device, random.Random(0)
         self.on_gpu, self.on_host, memory = [], [], HostMemory(device)
         for _ in range(RANKS):
             with memory.offer(MAILBOX_BYTES) as handle:
                 self.on_gpu.append(memory.open(handle, MAILBOX_BYTES, True).fill_(0xFF))  # NaN
                 self.on_host.append(HostMemory(torch.device("cpu")).open(handle, MAILBOX_BYTES, 0))
         self.ranks = [
-            Mailboxes(self.on_gpu, rank, shared_words(2, device), deadline_s)
-            for rank in range(RANKS)
+            Mailboxes(self.on_gpu, r, control_words(device), deadline_s) for r in range(RANKS)
         ]
         sizes = [(rng.choice((1, 1, 1, 2, 3, 4, 8, 16)), rng.random() < 0.2) for _ in range(245)]
         sizes += [(128, False), (128, True), (200, False), (129, True), (700, True)]
+        if not GPU:  # it runs blocks one by one, so against the threads each may take only one turn
+            sizes = [*sizes[:23], (130, False), (129, True)]
         rng.shuffle(sizes)
         self.sums = [(wide_ranging(RANKS, rows, WIDTH), two_step) for rows, two_step in sizes]
         self.totals = [total_of(shares) for shares, _ in self.sums]
@@ -77,15 +77,16 @@ class Group:
         """A function that queues all the sums on the rank's own stream, and its count of errors."""
         mailboxes, rng, gain = self.ranks[rank], random.Random(rank), randn(WIDTH)
         residual, flags = randn(128, WIDTH), counters()
-        shares = [shares[rank].cuda() for shares, _ in self.sums]
-        results = [t.cuda() for t in self.totals]
+        shares = [shares[rank].to(DEVICE) for shares, _ in self.sums]
+        results = [t.to(DEVICE) for t in self.totals]
         results = [residual[: len(t)] + t if uses_decode_kernels(len(t)) else t for t in results]
         expected = torch.cat([each.view(torch.int16).flatten() for each in results])
         wrong = torch.zeros((), dtype=torch.int64, device=DEVICE)
-        graph, stream, found = torch.cuda.CUDAGraph(), torch.cuda.Stream(), []
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="relaxed"):
+
+        def sums():
+            found = []
             for share, (_, two_step) in zip(shares, self.sums, strict=True):
-                if rng.random() < 0.02:
+                if GPU and rng.random() < 0.02:
                     torch.cuda._sleep(rng.randrange(60_000))
                 if uses_decode_kernels(len(share)):
                     old = residual[: len(share)]
@@ -93,9 +94,15 @@ class Group:
                 else:
                     result = mailboxes.total(share, two_step)
                 found.append(result.view(torch.int16).flatten())
-            wrong += (torch.cat(found) != expected).sum()
+            wrong.add_((torch.cat(found) != expected).sum())
 
-        def queue(_held=(shares, expected, residual, gain, flags)):
+        if not GPU:
+            return sums, wrong
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="relaxed"):
+            sums()
+
+        def queue(_its_inputs=sums):
             with torch.cuda.stream(stream):
                 graph.replay()
 
@@ -137,7 +144,7 @@ def play(tmp_path_factory):
 
 def errors_against_threads(play, sums, slots=2):
     """Of each rank. Rank 1 is the GPU, and CPU threads are the others."""
-    group, gpu_rank = Group(), 1
+    group, gpu_rank = Group(deadline_s=5 if GPU else 60), 1
     (queue, wrong), repeats = group.captured(gpu_rank), sums // len(group.sums)
     mailboxes = (ctypes.c_void_p * RANKS)(*(block.data_ptr() for block in group.on_host))
     rounded = [shares.bfloat16() for shares, _ in group.sums]
@@ -150,19 +157,18 @@ def errors_against_threads(play, sums, slots=2):
             listed.append((*pointers, total.numel() // 256, depth * RANKS**two_step, two_step))
         return play(mailboxes, rank, slots, (HostSum * len(listed))(*listed), len(listed), repeats)
 
-    torch.cuda.synchronize()
     with ThreadPoolExecutor(RANKS) as pool:
         others = pool.map(host_rank, set(range(RANKS)) - {gpu_rank})
         for _ in range(repeats):
             if group.ranks[gpu_rank].missing_rank is None:
                 queue()
+    if GPU:
         torch.cuda.synchronize()
     assert group.ranks[gpu_rank].missing_rank is None
     return [int(wrong), *others]
 
 
-@needs_gpu
-def test_a_gpu_and_three_cpu_threads_get_a_million_sums_right_across_the_bus(play):
+def test_the_kernel_and_three_cpu_threads_agree_on_every_sum(play):
     assert errors_against_threads(play, SUMS) == [0] * RANKS
 
 

@@ -18,7 +18,7 @@ def doctor(
     settings: Settings,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Check the driver, memory and GPU kernels, and with -m a model. Prints a report for a bug."""
+    """Check the driver, memory, GPU kernels, with --gpus the links, and with -m a model."""
     from shoal.doctor import report
     from shoal.doctor.checkup import run_checks
 

@@ -21,14 +21,12 @@ from torch import Tensor
 from shoal.distributed.communicator import Communicator
 from shoal.distributed.rendezvous import RankPlace
 from shoal.distributed.routes import ROW_CLASSES, MailboxRoute, Route
-from shoal.distributed.shared_memory import HostMemory, PeerMemory, SharedMemory
-from shoal.errors import ShoalError
+from shoal.distributed.shared_memory import HostMemory, PeerMemory, SharedMemory, control_words
 from shoal.garbage import uncollected
 from shoal.kernels.batch import Counters, uses_decode_kernels
 from shoal.kernels.cuda_backend import CudaBackend
 from shoal.kernels.exchange.mailbox import MAILBOX_BYTES, MAX_RANKS, Mailboxes
 from shoal.kernels.runtime.launch import compile_ahead, noting
-from shoal.kv.pinned import shared_words
 from shoal.progress import silent
 
 T = TypeVar("T")
@@ -95,7 +93,6 @@ class LinkTest:
         self._shares = values * (3 * exponents).exp2()  # so that the order of addition shows
         self._gain = torch.linspace(0.5, 2, width, device=device)
 
-    @torch.inference_mode()
     def run(self, memories: Sequence[SharedMemory] | None = None) -> LinkReport:
         library, effort = self._library, self._effort
         sound: dict[str, MailboxRoute] = {}
@@ -140,11 +137,7 @@ class LinkTest:
 
         def opened(handles: Sequence[str]) -> Mailboxes:
             blocks = [memory.open(h, MAILBOX_BYTES, i == rank) for i, h in enumerate(handles)]
-            if self._device.type == "cuda":
-                control = shared_words(2, self._device)
-            else:
-                control = (words := torch.zeros(2, dtype=torch.int32)), words.numpy()
-            return Mailboxes(blocks, rank, control, self._effort.deadline_s)
+            return Mailboxes(blocks, rank, control_words(self._device), self._effort.deadline_s)
 
         with ExitStack() as offers:
             offer = partial(offers.enter_context, memory.offer(MAILBOX_BYTES))
@@ -239,7 +232,7 @@ class LinkTest:
         results, cause = [], ""
         try:
             results.append(attempt())
-        except (OSError, RuntimeError, ShoalError) as error:
+        except Exception as error:  # whatever the cause, the library still works
             cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
         self._agree(cause, expected)
         return results[0]

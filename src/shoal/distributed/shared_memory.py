@@ -18,7 +18,10 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+from shoal.kv.pinned import shared_words
 
 _RAM_FOLDER = "/dev/shm"
 _PORTABLE_AND_MAPPED = 3  # flags of cuMemHostRegister
@@ -81,9 +84,17 @@ class PeerMemory:
         driver = _driver(self._device)
         theirs = driver.CUipcMemHandle()
         _bytes_of(theirs).raw = bytes.fromhex(handle)
-        enabling = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+        enabling = int(driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
         address = _checked(driver.cuIpcOpenMemHandle(theirs, enabling))
         return _tensor(address, nbytes, self._device, lambda: driver.cuIpcCloseMemHandle(address))
+
+
+def control_words(device: torch.device) -> tuple[Tensor, NDArray[np.int32]]:
+    """What `Mailboxes` takes as `control`."""
+    if device.type == "cuda":
+        return shared_words(2, device)
+    words = torch.zeros(2, dtype=torch.int32)
+    return words, words.numpy()
 
 
 @cache

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING
 
 from shoal import __version__
 from shoal.config import Settings
+from shoal.distributed.rendezvous import given_place
+from shoal.doctor.links import check_links
 from shoal.doctor.report import Check, guarded, passed
 from shoal.engine.self_check.versions import installed
 from shoal.errors import ShoalError
@@ -26,15 +28,13 @@ _PACKAGES = ("torch", "triton", "numpy", "tokenizers", "gguf", "huggingface_hub"
 def run_checks(settings: Settings, with_model: bool, progress: Progress) -> list[Check]:
     checks = [*_set_up(settings), *guarded("machine", lambda: _machine(settings))]
     ready = {check.name for check in checks if check.status == "ok"}
-    if ready >= {"GPU", "toolchain", "GPU memory"}:
+    if usable := ready >= {"GPU", "toolchain", "GPU memory"}:
         checks += guarded("kernels", lambda: _kernels(progress))
         gc.collect()  # free the tiny models now, and not in the middle of the real one's passes
     else:
         checks.append(Check("kernels", "skipped", "They run only on a usable GPU."))
-    if settings.gpus > 1 and ready >= {"GPU", "toolchain", "GPU memory"}:
-        checks += guarded("links", lambda: _links(settings.gpus, progress))
-    elif settings.gpus > 1:
-        checks.append(Check("links", "skipped", "They are tested only between usable GPUs."))
+    if settings.gpus > 1:
+        checks += guarded("links", lambda: _links(settings, usable, progress))
     if not with_model:
         advice = "Name one with -m to check its perplexity, its drafter and its answers."
         return [*checks, Check("model", "skipped", advice)]
@@ -72,11 +72,12 @@ def _kernels(progress: Progress) -> Iterator[Check]:
     yield compared("kernels", lambda: compare_kernels(choose_device("cuda"), progress), whole=True)
 
 
-def _links(ranks: int, progress: Progress) -> Iterator[Check]:
-    from shoal.doctor.links import check_links
-
+def _links(settings: Settings, usable: bool, progress: Progress) -> Iterator[Check]:
+    if not usable or settings.exchange in ("gloo", "none") or given_place(settings.gpus):
+        yield Check("links", "skipped", "They are tested only between one host's GPUs, over NCCL.")
+        return
     progress("Testing the links", 0, 1)
-    return check_links(ranks)
+    yield from check_links(settings.gpus)
 
 
 def _model(settings: Settings, progress: Progress) -> Iterator[Check]:
