@@ -60,7 +60,7 @@ class Settings:
     device: str = _setting("auto", "auto, cuda or cpu.")
     gpus: int = _setting(1, "GPUs to split the model over; with --device cpu, processes.")
     exchange: str = _setting(
-        "auto", "Between GPUs: auto (NCCL), gloo (through RAM), or none, to measure one shard."
+        "auto", "Between GPUs: auto (NCCL), fused (experimental), gloo, or none (one shard alone)."
     )
     context: int | str | None = _setting(
         None, "Tokens of prompt and reply, such as 32k. Default: the model's, or what fits."
@@ -110,8 +110,8 @@ class Settings:
             )
         if type(self.gpus) is not int or not 1 <= self.gpus <= MAX_GPUS:
             raise ShoalError(f"--gpus is {self.gpus!r}. Use 1 to {MAX_GPUS}.")
-        if self.exchange not in ("auto", "gloo", "none"):
-            raise ShoalError(f"--exchange is {self.exchange!r}. Use auto, gloo or none.")
+        if self.exchange not in ("auto", "fused", "gloo", "none"):
+            raise ShoalError(f"--exchange is {self.exchange!r}. Use auto, fused, gloo or none.")
         if self.prefill not in ("exact", "fast"):
             raise ShoalError(f"--prefill is {self.prefill!r}. Use exact or fast.")
         if self.residency not in ("draft", "lru"):

@@ -57,9 +57,9 @@ class RankContext(ParallelContext):
             torch.cuda.set_device(self._device)
         elif "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, self._threads // place.local_ranks))
-        self._nccl = settings.device == "cuda" and settings.exchange == "auto"
+        self._nccl = settings.device == "cuda" and settings.exchange in ("auto", "fused")
         self._communicator = (Communicator if self._nccl else ThroughHost)(
-            place.ranks, watchdog.step
+            place.ranks, watchdog.step, fused=settings.exchange == "fused"
         )
         self.group, self._connected = self._communicator, False
         self._width = 0  # of the sums, once `shard` has seen the model
@@ -98,7 +98,7 @@ class RankContext(ParallelContext):
             with self._watchdog.working(remedy), _explained(remedy):
                 if not self._communicator.adds_up(rank, self._device):
                     raise ShoalError(f"A test sum over the ranks came out wrong. {remedy}")
-                if self._nccl and ranks > 1 and self._width:
+                if self._nccl and self._communicator.fused and ranks > 1:
                     from shoal.distributed.link_test import choose_routes  # it needs Triton
 
                     choose_routes(self._communicator, self._place, self._device, self._width)
