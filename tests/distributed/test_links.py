@@ -13,7 +13,9 @@ import torch
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 
 from shoal.distributed import watchdog as watchdog_module
-from shoal.distributed.link_test import LinkReport, Refusal
+from shoal.distributed.communicator import Unconnected
+from shoal.distributed.link_test import Effort, LinkReport, LinkTest, Refusal, choose_routes
+from shoal.distributed.rendezvous import RankPlace
 from shoal.distributed.watchdog import Watchdog
 from shoal.doctor import links
 from shoal.errors import ShoalError
@@ -61,6 +63,23 @@ def test_all_ranks_fall_back_when_one_cannot_map_the_memory(found):
 
 def test_ranks_that_wait_in_vain_say_so_and_give_no_numbers(found):
     assert [each["stopped"][2:] for each in found[:3]] == [[True, True]] * 3
+
+
+def test_rank_0_warns_of_a_route_that_failed_but_not_of_one_that_is_absent(monkeypatch, caplog):
+    refused = {"host memory": Refusal("no room", False), "peer access": Refusal("none", True)}
+    monkeypatch.setattr(LinkTest, "run", lambda _: LinkReport(0, {}, refused))
+    for rank in range(2):
+        choose_routes(Unconnected(2), RankPlace(rank, 2, rank, 2), torch.device("cpu"), 8)
+    [warning] = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert "will not add through host memory: no room" in warning
+
+
+def test_ranks_on_several_hosts_stay_with_the_library():
+    effort = Effort(stress_rows=(), row_classes=(200, 300))
+    test = LinkTest(Unconnected(2), RankPlace(0, 2, 0, 1), torch.device("cpu"), 8, effort)
+    report = test.run()
+    assert list(report.us) == ["NCCL"]
+    assert set(report.refused.values()) == {Refusal("the ranks are on several hosts", True)}
 
 
 @pytest.mark.parametrize("asked", [False, True])

@@ -52,6 +52,11 @@ def test_a_bare_machine_passes_and_no_model_is_opened(doctor, monkeypatch):
     assert doctor(code=0).endswith("No check failed.\n")
 
 
+def test_the_links_are_named_only_for_several_gpus(doctor):
+    assert "links" not in doctor("--json", code=0)
+    assert statuses(doctor("--gpus", 2, "--json", code=0), "links") == ["skipped"]
+
+
 def test_a_card_that_cannot_be_used_fails_unless_the_cpu_is_asked_for(doctor, monkeypatch):
     monkeypatch.setattr(machine, "driver_version", lambda: "470.1")
     out = doctor(code=1)

@@ -9,6 +9,7 @@ from typing import Any
 
 from shoal.checkpoint.contents import Checkpoint
 from shoal.checkpoint.spec import ModelSpec
+from shoal.core import MAX_ROUND_ROWS
 
 _BANDWIDTH = 0.9 * 936e9
 # Bytes a second that kernels read from host RAM on the profiled card. A 3090's bus is half as fast,
@@ -17,6 +18,9 @@ _PCIE_5 = 50e9
 TOKENS_A_ROUND = (2.5, 3.5, 4.5)
 # For each kind of link: a collective's latency in seconds, and the bytes a second.
 LINKS = {"quick": (20e-6, 12e9), "slow": (50e-6, 5e9)}
+# The same links for a fused sum: one wait, and the bytes a second of a kernel on PCIe 4 x16 and x8.
+FUSED_LINKS = {"quick": (10e-6, 17e9), "slow": (15e-6, 8e9)}
+_TURN_BYTES = 2**20  # of a share, that a mailbox holds at once
 
 ASSUMPTIONS = (
     "A kernel takes its bytes over 90% of 936 GB/s, plus the time it took here beyond streaming "
@@ -26,7 +30,9 @@ ASSUMPTIONS = (
 )
 _WITH_RANKS = (
     "Cards exchange over PCIe without peer access, and compute nothing meanwhile. A collective "
-    "takes 20 us and its bytes at 12 GB/s on the quick link, and 50 us and 5 GB/s on the slow one."
+    "takes 20 us and its bytes at 12 GB/s on the quick link, and 50 us and 5 GB/s on the slow one. "
+    "A fused sum takes 10 us a wait and 17 GB/s, or 15 us and 8 GB/s, and sends and receives by "
+    "turns."
 )
 
 
@@ -36,14 +42,16 @@ def project(
 ) -> dict[str, Any]:  # fmt: skip
     """`bandwidth` is the profiled card's, in bytes a second. The models are one rank's shards."""
     rounds, ranks = [], checkpoint.spec.ranks
-    links = LINKS if ranks > 1 else {"": (0, math.inf)}
-    for profile, (link, (latency, rate)) in product(profiles, links.items()):
+    links = list(product(LINKS, (False, True))) if ranks > 1 else [("", False)]
+    for profile, (link, fused) in product(profiles, links):
         length, rows = profile["length"], profile["rows"]
-        collectives, received = exchanged(checkpoint.spec, drafter, rows)
-        ms = round_ms(profile, bandwidth) + 1e3 * (collectives * latency + received / rate)
+        ms = round_ms(profile, bandwidth)
+        if link:
+            ms += 1e3 * exchange_s(checkpoint.spec, drafter, rows, link, fused)
         assumed = TOKENS_A_ROUND if rows > 1 else (1,)
         speeds = {f"{tokens:g}": 1e3 * tokens / ms for tokens in assumed}
-        rounds.append({"length": length, "rows": rows, "link": link, "ms": ms, "tokens_s": speeds})
+        name = f"fused, {link}" if fused else link
+        rounds.append({"length": length, "rows": rows, "link": name, "ms": ms, "tokens_s": speeds})
     cards = f"{ranks} RTX 3090s" if ranks > 1 else "one RTX 3090"
     assumptions = [*ASSUMPTIONS, _WITH_RANKS] if ranks > 1 else ASSUMPTIONS
     return {"cards": cards, "rounds": rounds, "assumptions": assumptions}
@@ -51,10 +59,38 @@ def project(
 
 def exchanged(target: ModelSpec, drafter: ModelSpec | None, rows: int) -> tuple[int, int]:
     """The number of collectives in a round of `rows` rows, and the bytes that a rank receives."""
-    passes = [target, drafter] if drafter and rows > 1 else [target]
+    passes = _passes(target, drafter, rows)
     sums, others = sum(2 * len(spec.layers) for spec in passes), target.ranks - 1
     floats = sums * target.hidden_size + len(passes) * target.vocab // target.ranks
     return sums + len(passes), 4 * rows * others * floats
+
+
+def exchange_s(
+    target: ModelSpec, drafter: ModelSpec | None, rows: int, link: str, fused: bool = False
+) -> float:
+    """What the link adds to a round. NCCL gathers the logits, even where the sums are fused."""
+    (collectives, received), (latency, rate) = exchanged(target, drafter, rows), LINKS[link]
+    sums = collectives - len(_passes(target, drafter, rows))
+    saved = sum_s(target, rows, link, False) - sum_s(target, rows, link, fused)
+    return collectives * latency + received / rate - sums * saved
+
+
+def _passes(target: ModelSpec, drafter: ModelSpec | None, rows: int) -> list[ModelSpec]:
+    return [target, drafter] if drafter and rows > 1 else [target]
+
+
+def sum_s(spec: ModelSpec, rows: int, link: str, fused: bool) -> float:
+    """One sum of a round or of a prefill chunk, by the route that it would take."""
+    ranks, values = spec.ranks, rows * spec.hidden_size
+    one_step, two_steps = ranks - 1, 2 * (ranks - 1) / ranks  # shares that a rank receives
+    if not fused:
+        latency, rate = LINKS[link]
+        if rows > MAX_ROUND_ROWS and ranks > 2:
+            return 2 * latency + 4 * values * two_steps / rate
+        return latency + 4 * values * one_step / rate
+    wait, rate = FUSED_LINKS[link]
+    turns, share_s = math.ceil(2 * values / _TURN_BYTES), 2 * values / rate
+    return share_s + min(turns * wait + one_step * share_s, 2 * turns * wait + two_steps * share_s)
 
 
 def round_ms(profile: dict[str, Any], bandwidth: float) -> float:
