@@ -146,7 +146,8 @@ def test_the_real_kernels_pass_in_the_interpreter(monkeypatch):
     from shoal.kernels.attention import paged
     from shoal.kernels.cuda_backend import CudaBackend
 
-    assert {name for name in vars(CudaBackend) if name[0] != "_"} <= {*OPERATIONS, "kv_type"}
+    types = "kv_type", "share_type"
+    assert {name for name in vars(CudaBackend) if name[0] != "_"} <= {*OPERATIONS, *types}
     monkeypatch.setattr(paged, "_SPLITS", 2)  # it is slow for each program
     ops, comparison = CudaBackend(), Comparison()
     drive = Drive(TINY_MODELS[0], SMALL, ops, CPU, comparison)
