@@ -224,7 +224,7 @@ def granted_pin(nbytes: int, device: torch.device) -> int:
 def _calibrate(runner: Runner, checkpoint: Checkpoint) -> None:
     if tokens := calibration_tokens([runner], checkpoint):
         # The scales are part of the disk cache's keys, so other rounding would orphan its files.
-        with plain_arithmetic():
+        with plain_arithmetic(), runner.target.group.unrounded():
             runner.calibrate(tokens)
 
 
