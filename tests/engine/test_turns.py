@@ -10,6 +10,7 @@ from shoal.engine import runner as runner_module
 from shoal.engine.graphs import Direct
 from shoal.engine.rounds import Span
 from shoal.engine.warmup import launches
+from shoal.kv.config import CacheConfig, KVConfig
 from tests.builders.folders import write_drafter, write_laguna
 from tests.engine.support import generate, random_tokens, started
 
@@ -71,7 +72,19 @@ def test_warming_up_stays_within_a_context_of_any_length(pair, context, monkeypa
         monkeypatch.setattr(engine.runner, "prefill", lambda span, **_: spans.append(span))
         launches(engine.runner)
     assert max(start + len(tokens) for _, start, tokens in spans) == context
-    assert min(span.start for span in spans) == 0
+
+
+def test_matmuls_are_tuned_at_the_sizes_of_rounds_turns_and_whole_chunks():
+    pytest.importorskip("triton")
+    from shoal.kernels.gemm.launcher import listing
+    from tests.kernels import compile_for as shapes
+
+    spec, _ = shapes.laguna(2048, 64, 8192, 512, 8)
+    target = shapes.Target(shapes.CudaBackend(), shapes.weights_of(spec, shapes.q4_k_m), spec)
+    capacity = CacheConfig(4, 65536, 1024, 4096, 0, KVConfig(4, shapes.AUTO, fast_prefill=True))
+    with listing() as gemms:
+        launches(runner_module.Runner(target, None, capacity, shapes.META))
+    assert set({gemm.problem(): gemm.rows for gemm in gemms}.values()) == {1, 8, 16, 512, 4096}
 
 
 @pytest.mark.parametrize(

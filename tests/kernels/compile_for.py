@@ -2,8 +2,8 @@
 
     python -m tests.kernels.compile_for 86 [all]
 
-It takes Laguna XS at Q4_K_M, and a gemm of each kind in every encoding. `all` adds the other models
-and the tuner's other launch shapes, whose source and shared memory are the same on every card.
+It takes Laguna XS at Q4_K_M, and a round's gemm in every encoding. `all` adds prefill's, the
+other models and the tuner's other launch shapes, whose source is the same on every card.
 
 It needs a process of its own, since a process with Triton's interpreter on cannot compile.
 """
@@ -37,7 +37,7 @@ from shoal.config import Settings
 from shoal.distributed.communicator import Unconnected
 from shoal.distributed.shards import _narrowed
 from shoal.engine.runner import Runner
-from shoal.engine.warmup import launches
+from shoal.engine.warmup import calibration_launches, launches
 from shoal.kernels.batch import Counters, uses_decode_kernels
 from shoal.kernels.cuda_backend import CudaBackend
 from shoal.kernels.exchange.mailbox import MAILBOX_BYTES, Mailboxes
@@ -94,6 +94,7 @@ def weights_of(spec, encoding, experts=None):
         },
         META,
         experts=experts,
+        float16_sums=not isinstance(spec, DraftSpec),  # as on any GeForce card
     )
 
 
@@ -161,14 +162,15 @@ def fixed_bytes(kernel, arch):
     return int(re.search(r"SHARED:(\d+)", usage)[1])
 
 
-def launch_in_every_encoding(gemms):
-    """The experts' gate and up, for a round and for prefill, and the embedding."""
+def launch_in_every_encoding(gemms, prefill):
+    """The experts' gate and up, for a round and perhaps for prefill, and the embedding."""
+    gemms = [gemm for gemm in gemms if prefill or uses_decode_kernels(gemm.rows)]
     routed = {uses_decode_kernels(g.rows): g for g in gemms if g.routing and g.first.columns > 512}
     for encoding in Encoding:
         for gemm in routed.values() if encoding.quantised else ():
             like = gemm.first
             first = Matrix.zeros(encoding, like.rows, like.columns, like.experts, META)
-            launch_gemm(gemm._replace(first=first))
+            launch_gemm(gemm._replace(first=replace(first, float16_sums=True)))
         embed(Matrix.zeros(encoding, 16, 2048, 1, META), torch.zeros(1, dtype=torch.int32))
 
 
@@ -199,14 +201,17 @@ def main(arch, everything):
         target = Target(CudaBackend(), weights_of(spec, encoding, experts), spec, group)
         drafter = draft and DFlash(target, weights_of(draft, draft_encoding), draft)
         capacity = CacheConfig(4, spec.max_context, spec.max_context // 64, 4096, 0, policy)
+        runner = Runner(target, drafter, capacity, META)
         with listing() as listed:
-            noted += launches(Runner(target, drafter, capacity, META))
+            noted += launches(runner)
+        if everything and not gemms:
+            noted += calibration_launches(runner)
         gemms = gemms or listed
     shapes = {}
     for gemm in gemms:
         shapes.setdefault(gemm.problem(), gemm)
     with noting() as others:
-        launch_in_every_encoding(gemms)
+        launch_in_every_encoding(gemms, prefill=everything)
         launch_sums()
         for problem, gemm in shapes.items():
             for shape in candidates(problem) if everything and is_large(gemm) else ():

@@ -11,7 +11,9 @@ from shoal.engine import rounds
 from shoal.engine.executor import Executor, PrefillChunk
 from shoal.engine.rounds import Span
 from shoal.engine.runner import TURN_BUCKETS, Runner
+from shoal.kernels.gemm.arithmetic import plain_arithmetic
 from shoal.kernels.kv_quant.layout import ColdAttentionModes
+from shoal.kv.device import calibration
 from shoal.progress import Progress
 
 if TYPE_CHECKING:
@@ -21,12 +23,21 @@ _ALL = MAX_SPAN_ROWS  # as a count of drafts: as many as the drafter's block hol
 
 
 def launches(runner: Runner) -> list[Launch]:
-    """A launch of every compiled form of every kernel that this runner can call for."""
+    """A launch of every compiled form of every kernel that this runner can call for.
+
+    The tuner times each matmul as it was launched last, so the usual sizes come last.
+    """
     from shoal.kernels.runtime.launch import noting
 
     capacity, chunk = runner.capacity, runner.capacity.chunk_tokens
     cold = ColdAttentionModes(True, capacity.kv.pattern.selects(capacity.context - 1))
     with noting() as noted, torch.inference_mode():
+        if capacity.kv.fast_prefill:
+            rows = min(PAGE_TOKENS, chunk)
+            runner.prefill(Span(0, capacity.context - rows, [0] * rows), encodes=True, fast=True)
+        # Each doubling of a chunk's rows may divide its cold pages among half as many blocks.
+        for rows in (min(size, chunk) for size in (1024, 2048, *TURN_BUCKETS, chunk)):
+            runner.prefill(Span(0, capacity.context - rows, [0] * rows), encodes=True)
         for rows, sequences, drafts in ((1, 1, 1), (16, 16, _ALL), (8, 1, 7), (16, 1, _ALL)):
             shape = runner.shape(rows, sequences, drafts, alternatives=False)
             words = torch.tensor(rounds.describe([], rows, sequences), dtype=torch.int32)
@@ -34,13 +45,15 @@ def launches(runner: Runner) -> list[Launch]:
                 runner.round_without_graph(shape._replace(kinds=kinds), words.to(runner.device))
         runner.cache.full.cold.update_pool()
         runner.cache.full.quantise_pages(0, 0, 1)
-        # Each doubling of a chunk's rows may divide its cold pages among half as many blocks.
-        for rows in sorted({min(n, chunk) for n in (*TURN_BUCKETS, 1024, 2048, chunk)}):
-            runner.prefill(Span(0, capacity.context - rows, [0] * rows), encodes=True)
-        runner.prefill(Span(0, 0, [0] * chunk), encodes=True)
-        if capacity.kv.fast_prefill:
-            rows = min(PAGE_TOKENS, chunk)
-            runner.prefill(Span(0, capacity.context - rows, [0] * rows), encodes=True, fast=True)
+    return noted
+
+
+def calibration_launches(runner: Runner) -> list[Launch]:
+    """Those of the one pass that calibrates the keys, whose matmuls are not worth tuning."""
+    from shoal.kernels.runtime.launch import noting
+
+    with noting() as noted, plain_arithmetic():
+        runner.prefill(_first_chunk(runner, calibration.TOKENS), encodes=False)
     return noted
 
 
@@ -56,7 +69,10 @@ def prepare(runner: Runner, progress: Progress) -> None:
     from shoal.kernels.runtime.launch import compile_ahead
 
     with listing() as gemms:
-        compile_ahead(launches(runner), progress)
+        noted = launches(runner)
+    if runner.capacity.kv.bits < 16 or runner.capacity.kv.is_indexed(runner.capacity.context):
+        noted += calibration_launches(runner)
+    compile_ahead(noted, progress)
     with torch.inference_mode():
         tune(gemms, runner.in_workspace, progress)
     torch.cuda.empty_cache()
