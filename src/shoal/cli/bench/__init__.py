@@ -18,6 +18,7 @@ from shoal.cli.bench import (
     profile,
     recall,
     routing,
+    soak,
     speed,
 )
 
@@ -31,6 +32,7 @@ bench.command()(experts.experts)
 bench.command()(agent.agent)
 bench.command()(load.load)
 bench.command()(limits.limits)
+bench.command()(soak.soak)
 bench.command()(recall.recall)
 bench.command()(routing.routing)
 bench.command()(chart.chart)
