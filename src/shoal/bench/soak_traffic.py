@@ -21,7 +21,7 @@ _SCHEMA = {
     "required": ["colour", "open"],
     "additionalProperties": False,
 }
-_GRAMMAR_TOKENS = 256  # far more than either grammar's reply needs
+_GRAMMAR_TOKENS = 400  # enough for a model that fills each gap in the JSON with white space
 
 
 @dataclass
