@@ -60,7 +60,7 @@ def test_no_size_changes_a_bit_even_if_what_was_evicted_is_poisoned(
         cache = engine.runner.expert_cache
         # These bytes are NaN as a scale. A slot is never free: eviction is the newcomer's copy.
         assert replies(engine, between=lambda: cache.staging.fill_(255)) == expected
-        assert cache.traffic().misses and bool(cache.traffic().hits) == bool(slots)
+        assert cache.traffic().fetched_bytes and bool(cache.traffic().hits) == bool(slots)
 
 
 def test_requests_stats_add_up_to_the_caches_counts_and_warm_experts_hit(files, device):

@@ -57,9 +57,10 @@ def test_a_failed_allocation_in_prefill_ends_only_its_request(engine, device, mo
     last = engine.runner.target.stack.layers[-1]
 
     def mlp(b, batch, real=last.mlp):
-        return allocate_too_much(device) if batch.rows == 149 else real(b, batch)
+        return allocate_too_much(device) if batch.rows > 128 else real(b, batch)
 
     monkeypatch.setattr(last, "mlp", mlp)
+    monkeypatch.setattr(engine.runner, "turns", None)  # a graph that is replayed allocates nothing
     assert_fails_alone(engine, request_for(random_tokens(150), max_tokens=8), "smaller --kv-pool")
     with pytest.raises(ShoalError, match="Memory ran out"):
         engine.score(random_tokens(150))

@@ -8,7 +8,7 @@
 // to bytes, with the largest at 255, so that no page is too faint to count. The pages' sums are
 // added in float32. Values are shifted to be unsigned, because a sum that is not negative
 // needs no conversion: its bits, read as a float, are that number times 2**-149.
-constexpr int THREADS = 32 * WARPS, QUERIES = 16 * BLOCKS * WARPS, ROWS = 2 * BLOCKS;
+constexpr int WARPS = 4, THREADS = 32 * WARPS, QUERIES = 16 * BLOCKS * WARPS, ROWS = 2 * BLOCKS;
 #include <cold.cuh>
 
 constexpr int STEPS = WIDTH / 32;  // of 32 channels, which is what one `mma` takes
@@ -24,9 +24,6 @@ constexpr float HEADROOM = 20;  // octaves by which a page may outweigh the sums
 constexpr float MILD = 50;      // a page whose top score is within this of 0 needs no subtraction
 constexpr float BOOST = 0x1p100f, UNBOOST = 0x1p49f;  // between them, they undo the 2**-149
 
-// Two blocks of four warps must fit on an SM, so only a block of eight has room for a second page.
-constexpr int BUFFERS = WARPS / 4;
-
 struct Page {
     uint4 keys[8][STEPS / 2][32];     // 8 tokens by 64 channels
     uint4 values[WIDTH / 16][2][32];  // 16 channels by 32 tokens
@@ -39,7 +36,7 @@ struct alignas(4 * ROWS) ByRow {
 };
 
 struct Shared {
-    Page pages[BUFFERS];
+    Page page;
     uint4 queries[WARPS][BLOCKS][STEPS][32];
     // For the rows of lanes 4g to 4g + 3: their scores against each page's mean key, and their
     // scales.
@@ -61,29 +58,25 @@ DEVICE float lane_of(const float4& v, int i) {
     return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w;
 }
 
-// One thread's share of a page, on its way to shared memory. Four warps unpack the keys and four
-// the values: the same four, unless there are eight.
+// One thread's share of a page, on its way to shared memory.
 struct Share {
     static constexpr int KEY_WORDS = ROW_WORDS / 4, TURNS = (ROW_WORDS + 15) / 16;
-    static constexpr int VALUES_AT = WARPS == 4 ? 2 * KEY_WORDS : 0;
+    static constexpr int VALUES_AT = 2 * KEY_WORDS;
     word codes[VALUES_AT + 8 * TURNS];
     half scale;
 
-    static DEVICE word team() { return warp() % 4; }
-    static DEVICE bool has_keys() { return WARPS == 4 || warp() >= 4; }
-    static DEVICE bool has_values() { return (WARPS == 4 && ROW_WORDS >= 16) || warp() < min(4, ROW_WORDS / 4); }
+    static DEVICE bool has_values() { return ROW_WORDS >= 16 || warp() < ROW_WORDS / 4; }
     // The first 64 threads have the values' scales, and the last 64 the keys'.
     static DEVICE bool has_value_scale() { return threadIdx.x < PAGE_TOKENS; }
 
     DEVICE void load_from(const char* keys, const char* values) {
-        if (has_keys())
             UNROLLED for (int turn = 0; turn < 2; turn++) {
-                word token = lane_g() / 2 * 16 + 2 * (team() + 4 * turn) + lane_g() % 2;
+                word token = lane_g() / 2 * 16 + 2 * (warp() + 4 * turn) + lane_g() % 2;
                 const word* own = (const word*)keys + token * ROW_WORDS + lane_t() * KEY_WORDS;
                 load_words<KEY_WORDS>(codes + turn * KEY_WORDS, own);
             }
         if (has_values()) {
-            word token = 16 * lane_t() + 8 * (team() % 2), column = team() / 2 * 8 + lane_g();
+            word token = 16 * lane_t() + 8 * (warp() % 2), column = warp() / 2 * 8 + lane_g();
             const word* own = (const word*)values + token * ROW_WORDS + column;
             UNROLLED for (int i = 0; i < 8 * TURNS; i++)
                 codes[VALUES_AT + i] = load(own + i % 8 * ROW_WORDS + i / 8 * 16);
@@ -92,7 +85,6 @@ struct Share {
     }
 
     DEVICE void unpack_to(Page& page) const {
-        if (has_keys())
             UNROLLED for (int turn = 0; turn < 2; turn++) {
                 auto levels = [&](int i) {
                     if (BITS == 8) return codes[turn * KEY_WORDS + i];
@@ -100,7 +92,7 @@ struct Share {
                     return and_or(i % 2 ? two : two << 4, 0xF0F0F0F0, 0x08080808);
                 };
                 UNROLLED for (int i = 0; i < 2 * STEPS; i += 4)
-                    page.keys[team() + 4 * turn][i / 4][lane()] = {levels(i), levels(i + 1), levels(i + 2), levels(i + 3)};
+                    page.keys[warp() + 4 * turn][i / 4][lane()] = {levels(i), levels(i + 1), levels(i + 2), levels(i + 3)};
             }
         if (has_values())
             UNROLLED for (int turn = 0; turn < TURNS; turn++) unpack_values(page, turn);
@@ -110,7 +102,7 @@ struct Share {
             float octaves = log_two(own + 1e-20f);  // a value of all zeros has a scale of zero
             ((float*)page.log_scales)[at] = octaves;
             ((float*)page.inverse_scales)[at] = power_of_two(-octaves);
-        } else if (threadIdx.x >= THREADS - PAGE_TOKENS) {
+        } else {
             ((float*)page.key_scales)[at] = own, ((float*)page.key_offsets)[at] = -BIAS * own;
         }
     }
@@ -131,8 +123,8 @@ struct Share {
                 word own = across[i % 2 * 2 + channel][tokens];
                 return BITS == 8 ? own ^ 0x80808080 : (own ^ 0x88888888) & 0x0F0F0F0Fu << i / 2 * 4;
             };
-            word pair = (team() / 2 + 2 * turn) * 2 + i % 2 + i / 2 * STEPS;
-            page.values[pair][team() % 2][lane()] = {
+            word pair = (warp() / 2 + 2 * turn) * 2 + i % 2 + i / 2 * STEPS;
+            page.values[pair][warp() % 2][lane()] = {
                 unsigned_codes(0, 0), unsigned_codes(0, 1), unsigned_codes(1, 0), unsigned_codes(1, 1)
             };
         }
@@ -295,7 +287,7 @@ struct Sums {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend_cold(const Arguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) attend_cold(const Arguments a) {
     let_next_start(), await_previous();
     Shared& shared = *(Shared*)shared_memory();
     Tile tile(a);
@@ -327,11 +319,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend_cold(cons
         return a.index + (unsigned long long)__shfl_sync(ALL_LANES, entry, n) * KEY_BYTES;
     };
     Share share;
+    Page& page = shared.page;
     auto load = [&](int n) { share.load_from(keys_of(n), record_of(n) + RECORD - VALUE_BYTES); };
     look_up(tile.first);
     load(0);
-    share.unpack_to(shared.pages[0]);
-    if (BUFFERS > 1 && PLACE == 2) load(1);
+    share.unpack_to(page);
     ROLLED for (int first = tile.first; first < tile.end; first += RUN) {
         look_up(first);
         const char* blocks[RUN / 8];
@@ -339,26 +331,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend_cold(cons
         __syncwarp();
         score_means(tile, blocks, shared);
         ROLLED for (int n = 0, pages = min(tile.end - first, RUN); n < pages; n++) {
-            const Page& page = shared.pages[n % BUFFERS];
-            Page& next = shared.pages[(n + 1) % BUFFERS];
             float scores[ROWS][16], factors[ROWS];
             word weights[BLOCKS][2][4];
             __syncthreads();
-            if (BUFFERS > 1 && PLACE == 2) share.unpack_to(next);
-            if (PLACE == 0) load(n + 1);
+            load(n + 1);  // it waits in registers while this page is in use
             sums.score(shared, page, scores);
             sums.weigh(page, shared.means[n][threadIdx.x / 4], scores, weights, factors);
-            // The next page waits in the registers that the scores have left.
-            if (PLACE) load(n + (BUFFERS > 1 ? PLACE : 1));
-            if (PREFETCHES) {
-                const char *keys = keys_of(n + 4), *values = record_of(n + 4) + RECORD - VALUE_BYTES;
-                word line = threadIdx.x % 64 * 128;
-                if (threadIdx.x < 128 && line < VALUE_BYTES) prefetch((threadIdx.x < 64 ? keys : values) + line);
-            }
-            if (ORDERED) keep_order();
+            // Ask L2 for a later page, in case this block is the first to read it.
+            const char *keys = keys_of(n + 4), *values = record_of(n + 4) + RECORD - VALUE_BYTES;
+            word line = threadIdx.x % 64 * 128;
+            if (line < VALUE_BYTES) prefetch((threadIdx.x < 64 ? keys : values) + line);
             sums.add_values(page, weights, factors);
-            if (BUFFERS == 1) __syncthreads();
-            if (BUFFERS == 1 || PLACE < 2) share.unpack_to(next);
+            __syncthreads();
+            share.unpack_to(page);
         }
     }
     sums.store(tile);

@@ -28,8 +28,6 @@ from shoal.quant.matrix import cdiv
 _QUERIES = 1 << 17
 _MAX_SPLITS = 8
 _COPIERS = 8  # programs for each head, which is enough to fill the PCIe bus
-TUNING = {"PREFETCHES": True, "ORDERED": False, "PLACE": 1}
-DENSE_WARPS = [8]
 
 
 def attend_prefill(
@@ -50,7 +48,7 @@ def attend_cold(
 ) -> PartialAttention:
     """`picks` are page numbers [tiles, kv_heads, pages]. Without them it reads the latest pages."""
     (rows, heads, _), (kv_heads, physical_pages) = queries.heads.shape, cold.places.shape
-    kernel, tile, shared_bytes = _kernel(queries, cold, pattern.selects)
+    kernel, tile, shared_bytes = _kernel(queries, cold)
     tiles, width = cdiv(rows * heads // kv_heads, tile), cold.table.shape[1]
     splits = min(triton.next_power_of_2(_QUERIES // (rows * heads) + 1) // 2 or 1, _MAX_SPLITS)
     far = decode.empty_partial(queries, splits, cold.coding.width)
@@ -77,7 +75,7 @@ def attend_cold(
     return far
 
 
-def _kernel(queries: Queries, cold: ColdKV, selects: bool) -> tuple[nvrtc.Kernel, int, int]:
+def _kernel(queries: Queries, cold: ColdKV) -> tuple[nvrtc.Kernel, int, int]:
     """The kernel for this format, the queries in one of its blocks, and its shared bytes."""
     (_, heads, dim), kv_heads, width = queries.heads.shape, len(cold.places), cold.coding.width
     tile = tile_queries(heads // kv_heads, dim)
@@ -86,16 +84,12 @@ def _kernel(queries: Queries, cold: ColdKV, selects: bool) -> tuple[nvrtc.Kernel
         "SCALE": math.log2(math.e) / dim**0.5,
     }  # fmt: skip
     if cold.coding.bits < 16:
-        # Where all tiles read the same pages, more queries share the unpacking of each.
-        warps, blocks = (4, tile // 64) if selects or width > 128 else (DENSE_WARPS[0], 2)
         kernel = nvrtc.kernel(
-            "attend_cold", 32 * warps, **constants, BITS=cold.coding.bits, WARPS=warps,
-            BLOCKS=blocks, RESIDENT=8 // warps, PICK_TILES=1, **TUNING,
-        )  # fmt: skip
-        block = 16 * blocks * warps
+            "attend_cold", 128, **constants, BITS=cold.coding.bits, BLOCKS=tile // 64, PICK_TILES=1
+        )
         # `Shared` in the kernel: for each query its levels and 17 floats, and for each token of a
         # page its key, its value and 4 floats.
-        return kernel, block, block * (width + 4 * 17) + warps // 4 * 64 * (2 * width + 4 * 4)
+        return kernel, tile, tile * (width + 4 * 17) + 64 * (2 * width + 4 * 4)
     warps, eights, resident = prefill.block_shape(queries.heads.device, dim)
     warps = min(warps, tile // (8 * eights))
     block = 8 * eights * warps
