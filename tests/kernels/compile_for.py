@@ -163,8 +163,10 @@ def fixed_bytes(kernel, arch):
 
 
 def launch_in_every_encoding(gemms, prefill):
-    """The experts' gate and up, for a round and perhaps for prefill, and the embedding."""
-    gemms = [gemm for gemm in gemms if prefill or uses_decode_kernels(gemm.rows)]
+    """The experts' gate and up, for a round and perhaps for a turn, and the embedding."""
+    gemms = [
+        gemm for gemm in gemms if uses_decode_kernels(gemm.rows) or (prefill and gemm.rows == 512)
+    ]
     routed = {uses_decode_kernels(g.rows): g for g in gemms if g.routing and g.first.columns > 512}
     for encoding in Encoding:
         for gemm in routed.values() if encoding.quantised else ():

@@ -48,10 +48,12 @@ DEVICE void load_words(word* to, const word* from) {
     if constexpr (COUNT == 2) {
         uint2 two = load2(from);
         to[0] = two.x, to[1] = two.y;
-    } else UNROLLED for (int i = 0; i < COUNT; i += 4) {
+    } else {
+    UNROLLED for (int i = 0; i < COUNT; i += 4) {
             uint4 four = stream4(from + i);
             UNROLLED for (int j = 0; j < 4; j++) to[i + j] = part(four, j);
         }
+    }
 }
 
 DEVICE float lane_of(const float4& v, int i) {
@@ -70,33 +72,36 @@ struct Share {
     static DEVICE bool has_value_scale() { return threadIdx.x < PAGE_TOKENS; }
 
     DEVICE void load_from(const char* keys, const char* values) {
-            UNROLLED for (int turn = 0; turn < 2; turn++) {
-                word token = lane_g() / 2 * 16 + 2 * (warp() + 4 * turn) + lane_g() % 2;
-                const word* own = (const word*)keys + token * ROW_WORDS + lane_t() * KEY_WORDS;
-                load_words<KEY_WORDS>(codes + turn * KEY_WORDS, own);
-            }
+        UNROLLED for (int turn = 0; turn < 2; turn++) {
+            word token = lane_g() / 2 * 16 + 2 * (warp() + 4 * turn) + lane_g() % 2;
+            const word* own = (const word*)keys + token * ROW_WORDS + lane_t() * KEY_WORDS;
+            load_words<KEY_WORDS>(codes + turn * KEY_WORDS, own);
+        }
         if (has_values()) {
             word token = 16 * lane_t() + 8 * (warp() % 2), column = warp() / 2 * 8 + lane_g();
             const word* own = (const word*)values + token * ROW_WORDS + column;
             UNROLLED for (int i = 0; i < 8 * TURNS; i++)
                 codes[VALUES_AT + i] = load(own + i % 8 * ROW_WORDS + i / 8 * 16);
         }
-        scale = ((const half*)((has_value_scale() ? values : keys) + LEVEL_BYTES))[threadIdx.x % PAGE_TOKENS];
+        scale =
+            ((const half*)((has_value_scale() ? values : keys) + LEVEL_BYTES))[threadIdx.x % PAGE_TOKENS];
     }
 
     DEVICE void unpack_to(Page& page) const {
-            UNROLLED for (int turn = 0; turn < 2; turn++) {
-                auto levels = [&](int i) {
-                    if (BITS == 8) return codes[turn * KEY_WORDS + i];
-                    word two = codes[turn * KEY_WORDS + i / 2];
-                    return and_or(i % 2 ? two : two << 4, 0xF0F0F0F0, 0x08080808);
-                };
-                UNROLLED for (int i = 0; i < 2 * STEPS; i += 4)
-                    page.keys[warp() + 4 * turn][i / 4][lane()] = {levels(i), levels(i + 1), levels(i + 2), levels(i + 3)};
-            }
+        UNROLLED for (int turn = 0; turn < 2; turn++) {
+            auto levels = [&](int i) {
+                if (BITS == 8) return codes[turn * KEY_WORDS + i];
+                word two = codes[turn * KEY_WORDS + i / 2];
+                return and_or(i % 2 ? two : two << 4, 0xF0F0F0F0, 0x08080808);
+            };
+            UNROLLED for (int i = 0; i < 2 * STEPS; i += 4)
+                page.keys[warp() + 4 * turn][i / 4][lane()] =
+                    {levels(i), levels(i + 1), levels(i + 2), levels(i + 3)};
+        }
         if (has_values())
             UNROLLED for (int turn = 0; turn < TURNS; turn++) unpack_values(page, turn);
-        word token = threadIdx.x % PAGE_TOKENS, at = token % 16 / 4 * 16 + token / 16 * 4 + token % 4;
+        word token = threadIdx.x % PAGE_TOKENS,
+            at = token % 16 / 4 * 16 + token / 16 * 4 + token % 4;
         float own = bfloat16_of(scale, 0);
         if (has_value_scale()) {
             float octaves = log_two(own + 1e-20f);  // a value of all zeros has a scale of zero
@@ -113,7 +118,8 @@ struct Share {
         UNROLLED for (int i = 0; i < 4; i++) {
             const word* four = codes + VALUES_AT + 8 * turn + i / 2 * 4;
             word which = i % 2 ? 0x7362 : 0x5140;
-            word early = __byte_perm(four[0], four[1], which), late = __byte_perm(four[2], four[3], which);
+            word early = __byte_perm(four[0], four[1], which),
+                late = __byte_perm(four[2], four[3], which);
             across[i % 2 * 2][i / 2] = __byte_perm(early, late, 0x5410);
             across[i % 2 * 2 + 1][i / 2] = __byte_perm(early, late, 0x7632);
         }
@@ -125,7 +131,8 @@ struct Share {
             };
             word pair = (warp() / 2 + 2 * turn) * 2 + i % 2 + i / 2 * STEPS;
             page.values[pair][warp() % 2][lane()] = {
-                unsigned_codes(0, 0), unsigned_codes(0, 1), unsigned_codes(1, 0), unsigned_codes(1, 1)
+                unsigned_codes(0, 0), unsigned_codes(0, 1),
+                unsigned_codes(1, 0), unsigned_codes(1, 1)
             };
         }
     }
@@ -140,13 +147,16 @@ DEVICE void score_means(const Tile& tile, const char* const (&blocks)[RUN / 8], 
         UNROLLED for (int n = 0; n < RUN / 8; n++)
             means[n] = *((const uint4*)(blocks[n] + VALUE_BYTES) + 4 * i + lane_t());
         UNROLLED for (int row = 0; row < ROWS; row++) {
-            const half* query = tile.a.queries + tile.index(8 * (ROWS * warp() + row) + lane_g()) * DIM;
-            q[row] = 32 * i + 8 * lane_t() < DIM ? *((const uint4*)query + 4 * i + lane_t()) : uint4{};
+            const half* query =
+                tile.a.queries + tile.index(8 * (ROWS * warp() + row) + lane_g()) * DIM;
+            q[row] =
+                32 * i + 8 * lane_t() < DIM ? *((const uint4*)query + 4 * i + lane_t()) : uint4{};
         }
         UNROLLED for (int b = 0; b < BLOCKS; b++)
             UNROLLED for (int j = 0; j < 4; j += 2) {
                 uint4 top = q[2 * b], bottom = q[2 * b + 1];
-                word rows[4] = {part(top, j), part(bottom, j), part(top, j + 1), part(bottom, j + 1)};
+                word rows[4] =
+                    {part(top, j), part(bottom, j), part(top, j + 1), part(bottom, j + 1)};
                 UNROLLED for (int n = 0; n < RUN / 8; n++)
                     mma_bfloat16(products[b][n], rows, part(means[n], j), part(means[n], j + 1));
             }
@@ -189,9 +199,11 @@ struct Sums {
                    logs = page.log_scales[first / 4][lane_t()];
             UNROLLED for (int row = 0; row < ROWS; row++)
                 UNROLLED for (int i = 0; i < 4; i++) {
-                    float sum = __uint_as_float(sums[row / 2][(first + i) / 2][row % 2 * 2 + i % 2]);
+                    float sum =
+                        __uint_as_float(sums[row / 2][(first + i) / 2][row % 2 * 2 + i % 2]);
                     float product = fmaf(sum, lane_of(scales, i), lane_of(offsets, i));
-                    scores[row][first + i] = fmaf(product, query_scales.rows[row], lane_of(logs, i));
+                    scores[row][first + i] =
+                        fmaf(product, query_scales.rows[row], lane_of(logs, i));
                 }
         }
     }
@@ -213,7 +225,8 @@ struct Sums {
         }
         if (__any_sync(ALL_LANES, overflows))  // seldom, after the first page
             UNROLLED for (int row = 0; row < ROWS; row++) {
-                float raised = levels[row] > reference[row] + HEADROOM ? levels[row] : reference[row];
+                float raised =
+                    levels[row] > reference[row] + HEADROOM ? levels[row] : reference[row];
                 float decay = power_of_two(reference[row] - raised);
                 reference[row] = raised, total[row] *= decay, offset[row] *= decay;
                 UNROLLED for (auto& two : acc[row]) two[0] *= decay, two[1] *= decay;
@@ -222,7 +235,8 @@ struct Sums {
                 peaks[row] -= excess;
             }
         float to_bytes[ROWS];
-        UNROLLED for (int row = 0; row < ROWS; row++) to_bytes[row] = 255 * power_of_two(-peaks[row]);
+        UNROLLED for (int row = 0; row < ROWS; row++)
+            to_bytes[row] = 255 * power_of_two(-peaks[row]);
         UNROLLED for (int first = 0; first < 16; first += 4) {
             float4 inverses = page.inverse_scales[first / 4][lane_t()];
             UNROLLED for (int row = 0; row < ROWS; row++) {
@@ -233,8 +247,8 @@ struct Sums {
                     rounded[i] = __float_as_uint(fmaf(weight, to_bytes[row], BIAS));
                 }
                 word four = __byte_perm(
-                    __byte_perm(rounded[0], rounded[1], 0x40), __byte_perm(rounded[2], rounded[3], 0x40),
-                    0x5410
+                    __byte_perm(rounded[0], rounded[1], 0x40),
+                    __byte_perm(rounded[2], rounded[3], 0x40), 0x5410
                 );
                 weights[row / 2][first / 8][first / 4 % 2 * 2 + row % 2] = four;
                 rounded_sums[row] = __dp4a(four, 0x01010101u, rounded_sums[row]);
@@ -242,7 +256,8 @@ struct Sums {
         }
         UNROLLED for (int row = 0; row < ROWS; row++) {
             float factor = power_of_two(levels[row] - reference[row]);
-            total[row] = fmaf(totals[row] * to_bytes[row], factor, total[row]), factors[row] = factor * BOOST;
+            total[row] = fmaf(totals[row] * to_bytes[row], factor, total[row]);
+            factors[row] = factor * BOOST;
             offset[row] = fmaf(__uint_as_float(rounded_sums[row]), factors[row], offset[row]);
         }
     }
@@ -256,7 +271,8 @@ struct Sums {
                 uint4 values = page.values[pair][step][lane()];
                 UNROLLED for (int n = 0; n < 2; n++)
                     UNROLLED for (int b = 0; b < BLOCKS; b++)
-                        mma_uint8(sums[b][n], weights[b][step], part(values, 2 * n), part(values, 2 * n + 1));
+                        mma_uint8(sums[b][n], weights[b][step],
+                            part(values, 2 * n), part(values, 2 * n + 1));
             }
             UNROLLED for (int row = 0; row < ROWS; row++)
                 UNROLLED for (int i = 0; i < 4; i++) {
@@ -271,13 +287,16 @@ struct Sums {
     DEVICE void store(const Tile& tile) const {
         UNROLLED for (int row = 0; row < ROWS; row++) {
             int query = 8 * (ROWS * warp() + row) + lane_g();
-            float whole = sum_of<4>(total[row]), centre = (BITS == 8 ? 128 : 120) * sum_of<4>(offset[row]);
+            float whole = sum_of<4>(total[row]),
+                centre = (BITS == 8 ? 128 : 120) * sum_of<4>(offset[row]);
             if (query >= tile.queries) continue;
             if (!lane_t()) tile.a.lse[tile.result(query)] = reference[row] + log_two(whole / 255);
             float scale = UNBOOST / whole;
             UNROLLED for (int i = 0; i < STEPS; i++) {
                 float unit = BITS == 4 && i < STEPS / 2 ? 16 : 1;  // of a low nibble, in levels
-                auto one = [&](int j, int k) { return fmaf(acc[row][4 * i + j][k], unit, -centre) * scale; };
+                auto one = [&](int j, int k) {
+                    return fmaf(acc[row][4 * i + j][k], unit, -centre) * scale;
+                };
                 auto two = [&](int j, int k) { return as_bfloat16s(one(j, k), one(j + 1, k)); };
                 *((uint4*)(tile.a.out + tile.result(query) * WIDTH) + 4 * i + lane_t()) = {
                     two(0, 0), two(2, 0), two(0, 1), two(2, 1)

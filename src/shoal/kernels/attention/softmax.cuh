@@ -54,7 +54,7 @@ struct Softmax {
 
     DEVICE float& sum(int eight, int n, int i) { return acc[eight / 2][n][eight % 2 * 2 + i]; }
 
-    // Writes a query's result as entry `index` of a PartialAttention, whose vectors are STRIDE long.
+    // Writes a query's result as entry `index` of a PartialAttention with STRIDE channels.
     template <int STRIDE>
     DEVICE void store(int eight, bool wanted, half* values, float* lse, word index) {
         float whole = sum_of<4>(total[eight]), weight = __fdividef(1, whole);
