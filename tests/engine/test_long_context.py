@@ -78,6 +78,20 @@ def test_a_fast_prefill_is_exact_within_its_budget_and_reads_everything_at_the_e
     assert scores["fast"][-2048:] == pytest.approx(scores["exact"][-2048:], rel=0, abs=rounding)
 
 
+def test_neither_the_pool_nor_a_drafter_changes_a_fast_prefill(tmp_path, device):
+    """It takes three full layers for the prompt's body to reach the reply's hot pages."""
+    model = write_llama(tmp_path, layers=3)
+    drafter = write_drafter(tmp_path / "drafter", model, layers=1)
+    prompt, replies = random_tokens(2700), []
+    settings = {"context": 3072, "kv_bits": 4, "attend": 256, "replan": short_chunks}
+    others = {"kv_pool": 256, "draft": drafter}
+    for mode, more in (("fast", {}), ("fast", others), ("exact", {})):
+        with started(model, device, prefill=mode, **settings, **more) as engine:
+            reply = generate(engine, prompt, max_tokens=1, logprobs=5)
+            replies.append(reply.logprobs)
+    assert replies[0] == replies[1] != replies[2]
+
+
 @pytest.mark.parametrize("bits", [4, 16])
 def test_a_prefix_that_returns_from_the_host_gives_the_bits_it_gave_before(model, device, bits):
     prompts = [random_tokens(900, seed) for seed in range(3)]
