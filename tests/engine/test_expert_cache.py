@@ -61,6 +61,8 @@ def test_no_size_changes_a_bit_even_if_what_was_evicted_is_poisoned(
         # These bytes are NaN as a scale. A slot is never free: eviction is the newcomer's copy.
         assert replies(engine, between=lambda: cache.staging.fill_(255)) == expected
         assert cache.traffic().fetched_bytes and bool(cache.traffic().hits) == bool(slots)
+        # With only one expert absent, prefetching may bring it in time at every use.
+        assert cache.traffic().misses or (slots == 31 and device == "cuda")
 
 
 def test_requests_stats_add_up_to_the_caches_counts_and_warm_experts_hit(files, device):
