@@ -1,0 +1,1 @@
+"""One launch for most of a layer, for a single row."""
