@@ -52,7 +52,7 @@ def test_speeds_are_those_of_the_rounds_that_had_every_request(simulated):
             assert speed["step_ms"] == pytest.approx(2 + requests)
         assert level["plain"]["total_tokens_s"] == pytest.approx(1e3 * requests / (2 + requests))
         drafted = level["drafted"]
-        assert drafted["tokens_a_round"] == pytest.approx(4.5, abs=0.8)  # 1 to 8, equally likely
+        assert drafted["tokens_a_round"] == pytest.approx(3.88, abs=0.8)  # as published for XS
         assert drafted["each_tokens_s"] * requests == pytest.approx(drafted["total_tokens_s"])
 
 

@@ -92,7 +92,7 @@ class FakeRunner:
     def __init__(self, capacity, storage):
         self.capacity, self.storage, self.prefilled = capacity, storage, []
         self.cache_config = capacity
-        self.target = SimpleNamespace(spec=SimpleNamespace(vocab=VOCAB))
+        self.target = SimpleNamespace(spec=SimpleNamespace(vocab=VOCAB, architecture="fake"))
         self.layers_left, self.chunk_was_finite = LAYERS, True
         self.expert_cache, self.expert_traffic = None, ExpertTraffic()
         self.drafting = {}  # by slot, as its prefill said

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from shoal.bench.acceptance import RealisticReplay
 from shoal.bench.reports import percent, show_table
 from shoal.bench.timing import (
     SAMPLED,
@@ -22,7 +23,6 @@ from shoal.core import PAGE_TOKENS, NoDrafts, Proposer, Request, Update
 from shoal.engine.engine import Engine
 from shoal.errors import ShoalError
 from shoal.progress import Progress, silent
-from shoal.speculation.replay import ReplayProposer
 
 ROUND_ROWS = (8, 16)
 _NO_ROOM = "Each prompt is read once and then reused, which needs RAM. Raise --cache-ram."
@@ -50,7 +50,7 @@ def measure_length(
     rounds, gpu = [figures], engine.runner.device.type == "cuda"
     same = True
     for rows in ROUND_ROWS:
-        replay = ReplayProposer(prompt + plain.tokens, rows - 1, engine.vocab)
+        replay = RealisticReplay(prompt + plain.tokens, rows - 1, engine.runner.target.spec)
         drafted, figures = _decode(engine, prompt, reply_tokens, replay)
         same &= drafted.tokens == plain.tokens and (drafted.logprobs == plain.logprobs or not gpu)
         rounds.append(figures)

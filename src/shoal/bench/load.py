@@ -13,6 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from shoal.bench.acceptance import RealisticReplay
 from shoal.bench.reports import Report, show_table
 from shoal.bench.timing import Client, TimedRequest, forget_prefixes
 from shoal.core import NoDrafts
@@ -72,16 +73,16 @@ class _Load:
 
         Both start from the same cached prefixes, so their tokens are equal.
         """
-        client, vocab = self._client, self._client.engine.vocab
+        client, spec = self._client, self._client.engine.runner.target.spec
         prompts = [client.text(tokens, f"long {number}") for number in range(requests)]
         for prompt in prompts:
-            client.send(prompt, 1, ReplayProposer([], 0, vocab))
+            client.send(prompt, 1, ReplayProposer([], 0, spec.vocab))
         client.run()
         plain = [client.send(p, self._reply, NoDrafts(), seed=i) for i, p in enumerate(prompts)]
         client.run()
         drafted = [
             client.send(
-                p, self._reply, ReplayProposer(p + call.tokens, self._drafts, vocab, i), seed=i
+                p, self._reply, RealisticReplay(p + call.tokens, self._drafts, spec, i), seed=i
             )
             for i, (p, call) in enumerate(zip(prompts, plain, strict=True))
         ]
@@ -190,7 +191,7 @@ def show(figures: dict[str, Any]) -> None:
             for level in figures[length]
         ),
     )
-    print("Drafts are a recorded reply with seeded errors, so their acceptance is assumed.")
+    print("Drafts replay a recorded reply, at the acceptance published for Laguna.")
     if pause := figures["pause"]:
         print(
             f"While {pause['prompt_tokens']:,} tokens were read, in {pause['first_token_s']:.2f} "

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from shoal.bench.acceptance import RealisticReplay
 from shoal.bench.context import ROUND_ROWS
 from shoal.bench.op_calls import KernelEvent, by_kernel, profiled, recording
 from shoal.bench.reports import show_table
@@ -29,7 +30,6 @@ from shoal.kernels.backend import Backend
 from shoal.kernels.batch import Batch, PagedKV, Queries
 from shoal.progress import Progress, silent
 from shoal.quant.matrix import cdiv
-from shoal.speculation.replay import ReplayProposer
 
 PROFILED_ROUNDS = 8
 _LEADING_ROUNDS = 2  # run before the profile starts, since a reply's first round has no drafts
@@ -90,7 +90,7 @@ class Rounds:
     def _request(self, rows: int, tokens: int | None = None) -> Request:
         proposer: Proposer = NoDrafts()
         if rows > 1:
-            proposer = ReplayProposer(self._recorded, rows - 1, self._engine.vocab)
+            proposer = RealisticReplay(self._recorded, rows - 1, self._engine.runner.target.spec)
         params = replace(SAMPLED, max_tokens=tokens or reply_tokens())
         return Request(self._prompt, params, proposer=proposer)
 
