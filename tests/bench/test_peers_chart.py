@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -51,12 +52,39 @@ def test_earlier_figures_are_marked_and_give_way_to_this_runs(chart):
     assert not any(f"<!-- {text} -->" in drawn for text in ("9.87 ms", "0.0777 s", "0.666 s"))
 
 
+def test_each_model_is_compared_on_the_kind_of_round_that_its_peers_ran(chart):
+    ms = {"Through LLM: plain step": 4.01, "Plain step, greedy": 3.99, "Whole round, 8 rows": 11.1}
+    ms["Through LLM: round of 8 rows, own drafts"] = 7.77
+    large = {"bench": "speed", "model_title": "Large"}
+    large["figures"] = [{"name": name, "ms": each} for name, each in ms.items()]
+    theirs = {"engine": "vLLM", "model": "Large", "length": "short", "round_ms": 11.3, "rows": 8}
+    unmeasured = {"engine": "shoal", "model": "Large", "length": 190_002, "step_ms": 5.55}
+    drawn = chart([SPEED, CONTEXT, large], [theirs | {"own_drafts": True}, unmeasured])
+    for text in ("4.01 ms", "7.77 ms", "11.3 ms", "4.44 ms", "5.55 ms", "Large, 186K: plain step"):
+        assert f"<!-- {text} -->" in drawn
+    assert "<!-- 3.99 ms -->" not in drawn and "<!-- 11.1 ms -->" not in drawn
+    assert "<!-- 11.1 ms -->" in chart([SPEED, CONTEXT, large], [theirs])
+
+
+def test_the_manuals_earlier_figures_can_be_drawn(chart):
+    earlier = json.loads((Path(__file__).parents[2] / "docs/peers.json").read_text())
+    rounds = [{"rows": 1, "ms": 2}, {"rows": 8, "ms": 4}]
+    context = CONTEXT | {"lengths": [{"length": 261_120, "prefill_s": 9, "rounds": rounds}]}
+    drawn = chart([SPEED | {"model_title": "Laguna XS"}, context], earlier)
+    assert all(engine in drawn for engine in ("lucebox", "llama.cpp", "vLLM"))
+
+
+ROUND = {"engine": "x", "length": "short", "round_ms": 5}
+
+
 @pytest.mark.parametrize(
     ("reports", "earlier", "complaint"),
     [
         ([SPEED], [], "one from shoal bench context"),
         ([CONTEXT], [], "one from shoal bench context"),
         ([SPEED | {"figures": []}, CONTEXT], [], "incomplete"),
+        ([SPEED, SPEED, CONTEXT], [], "Leave one out"),
+        ([SPEED, CONTEXT], [ROUND, ROUND | {"engine": "y", "rows": 8}], "Keep one kind"),
         ([SPEED, CONTEXT], {"lucebox": 1}, "not a list of results"),
         ([SPEED, CONTEXT], [{"engine": "x", "length": 1, "step_ms": "5"}], "not a list of results"),
     ],

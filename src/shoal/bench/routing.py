@@ -84,6 +84,14 @@ def recording_choices(runner: Runner) -> Iterator[list[Choices]]:
             del vars(ops)[name]
 
 
+def experts_a_round(runner: Runner, rows: int, run: Callable[[], object]) -> float | None:
+    """The mean number of distinct experts in a layer, over the rounds of `rows` rows in `run`."""
+    with recording_choices(runner) as choices:
+        run()
+    distinct = [len(set().union(*layer)) for layer in choices if len(layer) == rows]
+    return float(np.mean(distinct)) if distinct else None
+
+
 def record(engine: Engine, name: str, prompt: Sequence[int], params: SamplingParams) -> Trace:
     """Let the model answer a prompt, a token a round, and keep its routing."""
     layers = len(expert_layers(engine.runner.target.spec)[0])

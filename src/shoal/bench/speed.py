@@ -7,16 +7,27 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from rich.console import Console
 from rich.table import Column, Table
 
+from shoal.bench.acceptance import RealisticReplay
 from shoal.bench.cards import weight_bytes
 from shoal.bench.reports import show_table
-from shoal.bench.routing import recording_choices
-from shoal.bench.timing import SAMPLED, TimedRun, forget_prefixes, random_prompt, timed_run
+from shoal.bench.routing import experts_a_round
+from shoal.bench.timing import (
+    PREFILL_TOKENS,
+    SAMPLED,
+    SHORT_CONTEXT,
+    TimedRun,
+    Timing,
+    forget_prefixes,
+    random_prompt,
+    timed_run,
+)
 from shoal.checkpoint.contents import Checkpoint
 from shoal.config import SamplingParams
 from shoal.core import NoDrafts, Proposer, Request
@@ -24,16 +35,8 @@ from shoal.engine.engine import Engine
 from shoal.errors import ShoalError
 from shoal.speculation.replay import ReplayProposer
 
-SHORT_CONTEXT, PREFILL_TOKENS, DRAFT_CONTEXTS = 256, 4096, (1024, 32768)
+DRAFT_CONTEXTS = (1024, 32768)
 _REPLY_TOKENS, _CHECKED_TOKENS = 128, 1000
-
-
-@dataclass(frozen=True)
-class Timing:
-    name: str
-    ms: float
-    floor_ms: float | None = None
-    experts: float | None = None  # that a round uses in a layer, on average
 
 
 class Timer:
@@ -44,8 +47,7 @@ class Timer:
         self._bandwidth, self._repeats = bandwidth, repeats
         self._context = min(SHORT_CONTEXT, engine.context // 2)
 
-    def figures(self) -> Iterator[Timing]:
-        """Each timing that the engine's context is long enough for."""
+    def rounds(self) -> Iterator[Timing]:
         drafter = self._engine.runner.drafter is not None
         for name, params in (("greedy", replace(SAMPLED, temperature=0)), ("sampled", SAMPLED)):
             yield self._round(f"Plain step, {name}", 1, params, drafts=False)
@@ -53,9 +55,14 @@ class Timer:
             yield self._round(f"Verify only, {rows} rows", rows, SAMPLED, drafts=False)
             if drafter:
                 yield self._round(f"Whole round, {rows} rows", rows, SAMPLED, drafts=True)
+
+    def drafting(self) -> Iterator[Timing]:
+        drafter = self._engine.runner.drafter is not None
         for context in DRAFT_CONTEXTS:
             if drafter and context + _REPLY_TOKENS <= self._engine.context:
                 yield Timing(f"Draft at {context:,} tokens", self._draft_ms(context))
+
+    def prefill(self) -> Iterator[Timing]:
         if self._engine.context > PREFILL_TOKENS:
             params, proposer = replace(SAMPLED, max_tokens=1), ReplayProposer([], 0, 2)
             seconds = [
@@ -91,13 +98,14 @@ class Timer:
             prompt = self._prompt(self._context, seed)
             replay = self._replayer(prompt, params, rows)
             times += [ms for n, ms in self._run(prompt, params, replay(drafts)).rounds if n == rows]
-        with recording_choices(self._engine.runner) as choices:
-            self._run(prompt, replace(params, max_tokens=3 * rows), replay(False))
-        distinct = [len(set().union(*layer)) for layer in choices if len(layer) == rows]
-        experts = statistics.mean(distinct) if distinct else None
+        short = partial(self._run, prompt, replace(params, max_tokens=3 * rows), replay(False))
+        experts = experts_a_round(self._engine.runner, rows, short)
+        return Timing(name, statistics.median(times), self.floor_ms(experts or 0, drafts), experts)
+
+    def floor_ms(self, experts: float, drafts: bool) -> float:
+        """Of a round that uses `experts` routed experts in each layer."""
         drafter_bytes = self._engine.memory()["drafter"] if drafts else 0
-        floor = weight_bytes(self._checkpoint, experts or 0, drafter_bytes) / self._bandwidth
-        return Timing(name, statistics.median(times), 1e3 * floor, experts)
+        return 1e3 * weight_bytes(self._checkpoint, experts, drafter_bytes) / self._bandwidth
 
     def _draft_ms(self, context: int) -> float:
         """The time that the drafter adds to a round of 16 rows, from pairs of equal rounds."""
@@ -123,7 +131,7 @@ class Timer:
         reply = self._run(prompt, params, NoDrafts(), reuse).tokens if rows > 1 else []
 
         def replay(uses_drafter: bool) -> Proposer:
-            proposer = ReplayProposer(prompt + reply, rows - 1, self._engine.vocab)
+            proposer = RealisticReplay(prompt + reply, rows - 1, self._checkpoint.spec)
             proposer.uses_drafter = uses_drafter
             return proposer
 
@@ -145,6 +153,8 @@ def show(report: dict[str, Any]) -> None:
         cells = zip((figure["ms"], figure["floor_ms"], figure["experts"]), (3, 2, 1), strict=True)
         table.add_row(figure["name"], *("" if x is None else f"{x:.{n}f}" for x, n in cells))
     Console().print(table)
+    if ratio := report["first_reply_ratio"]:
+        print(f"The first reply took {ratio:.3f} times as long as without drafts.")
     print(f"Start to first token {report['start_to_first_token_s']:.1f} s.")
     print(f"Copy bandwidth {report['copy_gb_s']:,.0f} GB/s.")
     for name, same in report["same_with_drafts"].items():

@@ -16,10 +16,12 @@ import torch
 
 from shoal.config import SamplingParams
 from shoal.core import Proposer, Request, TokenLogprobs, Update
+from shoal.engine import startup
 from shoal.engine.engine import Engine
 from shoal.engine.graphs import Direct
 from shoal.engine.runner import Runner
 from shoal.errors import ShoalError
+from shoal.kernels.runtime.sms import share_of_card
 from shoal.progress import PREFILL_STAGE, Progress
 from shoal.speculation.replay import ReplayProposer
 
@@ -29,7 +31,17 @@ SAMPLED = SamplingParams(
     temperature=1, top_k=20, top_p=1, min_p=0, repetition_penalty=1, seed=0, ignore_eos=True
 )
 
+SHORT_CONTEXT, PREFILL_TOKENS = 256, 4096
+
 _COPY_BYTES = 256 * 2**20  # several times any GPU's cache
+
+
+@dataclass(frozen=True)
+class Timing:
+    name: str
+    ms: float
+    floor_ms: float | None = None
+    experts: float | None = None  # that a round uses in a layer, on average
 
 
 class TimedRun(NamedTuple):
@@ -146,7 +158,7 @@ class Client:
 
 
 def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    return startup.device_name(device) + share_of_card(device)
 
 
 def copy_bandwidth(device: str) -> float:

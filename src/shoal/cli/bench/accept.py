@@ -13,9 +13,11 @@ from shoal.cli.bench.common import (
     PromptFile,
     PromptLimit,
     Raw,
+    Sms,
     Think,
     check_think,
     loaded_without_disk,
+    use_sms,
 )
 from shoal.cli.options import with_sampling, with_settings
 from shoal.cli.progress import ProgressDisplay
@@ -34,6 +36,7 @@ def accept(
     raw: Raw = False,
     think: Think = None,
     charts: ChartFile = None,
+    sms: Sms = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Answer prompts with drafts and without: acceptance, speed, and whether tokens are equal.
@@ -46,6 +49,7 @@ def accept(
     check_think(raw, think)
     reports.check_outputs(None, charts)
     prompts, display = read_prompts(file)[:limit], ProgressDisplay()
+    use_sms(settings, sms)
     with loaded_without_disk(settings, display) as llm:
         trials, too_long = run_trials(llm, prompts, params, raw=raw, think=think, progress=display)
         figures = {

@@ -14,6 +14,9 @@ from shoal.bench import reports
 from shoal.cli.bench.common import (
     ChartFile,
     JsonFile,
+    Sms,
+    loaded_to_measure,
+    use_sms,
 )
 from shoal.cli.bench.synthetic import (
     SyntheticDrafter,
@@ -21,7 +24,6 @@ from shoal.cli.bench.synthetic import (
     SyntheticModel,
     with_synthetic,
 )
-from shoal.cli.loading import loaded
 from shoal.cli.options import with_settings
 from shoal.cli.terminal import note
 from shoal.config import Settings, parse_tokens
@@ -39,6 +41,7 @@ def agent(
     synthetic: SyntheticFolder = None,
     synthetic_model: SyntheticModel = "xs",
     synthetic_drafter: SyntheticDrafter = "q4_0",
+    sms: Sms = None,
     json_file: JsonFile = None,
     charts: ChartFile = None,
 ) -> None:
@@ -50,6 +53,7 @@ def agent(
     reports.check_outputs(json_file, charts)
     from shoal.bench.agent import Conversation, draw, drop_from_page_cache, show
 
+    use_sms(settings, sms)
     settings = with_synthetic(settings, synthetic, synthetic_drafter, synthetic_model)
     report: dict[str, Any] = {"bench": "agent", "model": str(settings.model), "turns": []}
 
@@ -63,7 +67,7 @@ def agent(
             folder.mkdir(parents=True, exist_ok=True)
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory("", "bench-", folder)))
             settings = replace(settings, cache_dir=folder)
-        with loaded(settings) as llm:
+        with loaded_to_measure(settings) as llm:
             report |= {"synthetic": bool(synthetic), "engine": llm.engine.summary}
             later = 2 * turns + bool(folder)
             conversation = Conversation(llm.engine.context, first, later, new_tokens, reply_tokens)
@@ -71,7 +75,7 @@ def agent(
                 record(conversation.turn(llm.engine, offload))
         if folder:
             drop_from_page_cache(folder)
-            with loaded(settings) as llm:
+            with loaded_to_measure(settings) as llm:
                 record(conversation.turn(llm.engine))
     show(report)
     if charts:

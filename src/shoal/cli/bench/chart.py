@@ -15,7 +15,7 @@ from shoal.errors import ShoalError
 _CHARTED = ("context", "recall", "agent", "load", "experts")
 _CHART_ADVICE = (
     f"Give files that --json wrote for one of: shoal bench {', '.join(_CHARTED)}. "
-    "To draw the peers, give one from shoal bench and one from shoal bench context."
+    "To draw the peers, give one from shoal bench context, and one from shoal bench for each model."
 )
 
 
@@ -29,16 +29,16 @@ def chart(
     """Draw saved reports, side by side."""
     reports.check_outputs(None, charts)
     saved = [_read_report(path) for path in files]
-    by_kind = {report["bench"]: report for report in saved}
-    peers = len(saved) == 2 and by_kind.keys() == {"speed", "context"}
-    if not peers and (len(by_kind) > 1 or "speed" in by_kind or earlier):
-        raise ShoalError(f"The reports are of {' and '.join(sorted(by_kind))}. {_CHART_ADVICE}")
+    kinds = {report["bench"] for report in saved}
+    peers = kinds == {"speed", "context"}
+    if not peers and (len(kinds) > 1 or "speed" in kinds or earlier):
+        raise ShoalError(f"The reports are of {' and '.join(sorted(kinds))}. {_CHART_ADVICE}")
     try:
         if peers:
-            from shoal.bench import peer
+            from shoal.bench.peers_chart import draw, read_earlier
 
-            others = peer.read_earlier(earlier) if earlier else []
-            peer.draw(by_kind["speed"], by_kind["context"], others, charts)
+            speeds, contexts = ([r for r in saved if r["bench"] == k] for k in ("speed", "context"))
+            draw(speeds, contexts, read_earlier(earlier) if earlier else [], charts)
         else:
             import_module(f"shoal.bench.{saved[0]['bench']}").draw(saved, charts)
     except (LookupError, TypeError, ValueError) as error:

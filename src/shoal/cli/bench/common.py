@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -26,10 +27,42 @@ PromptFile = Annotated[
     Path, typer.Argument(help='JSON Lines: HumanEval, GSM8K, or {"prompt": ...} on each line.')
 ]
 PromptLimit = Annotated[int | None, typer.Option(min=1, help="Use only this many prompts.")]
+Sms = Annotated[
+    int | None,
+    typer.Option(min=1, help="Use only this many of the card's SMs. An RTX 3090 has 82: try 80."),
+]
 Raw = Annotated[bool, typer.Option("--raw", help="Continue each prompt, with no chat template.")]
 Think = Annotated[
     bool | None, typer.Option(help="Reason before answering. Default: the model's choice.")
 ]
+
+
+def on_device(settings: Settings) -> Settings:
+    """The settings with `--device auto` decided."""
+    from shoal.engine.device import choose_device
+
+    return replace(settings, device=choose_device(settings.device).type)
+
+
+def use_sms(settings: Settings, sms: int | None) -> None:
+    """Apply `--sms`. Call it before anything else uses the card."""
+    if sms is None:
+        return
+    if settings.gpus > 1 or on_device(settings).device != "cuda":
+        raise ShoalError("--sms needs a model on one GPU. Leave it out here.")
+    from shoal.kernels.runtime.sms import hold_to_sms
+
+    hold_to_sms(sms)
+
+
+@contextmanager
+def loaded_to_measure(settings: Settings, display: ProgressDisplay | None = None) -> Iterator[LLM]:
+    """Load the model. Its summary, which reports quote, says if it has only part of the card."""
+    from shoal.kernels.runtime.sms import share_of_card
+
+    with loaded(settings, display) as llm:
+        llm.engine.summary += share_of_card(llm.engine.runner.device)
+        yield llm
 
 
 def loaded_without_disk(
@@ -38,7 +71,7 @@ def loaded_without_disk(
     """Load the model, keeping a benchmark's prompts out of the user's disk cache."""
     if settings.cache_dir:
         note("--cache-dir is left alone: only shoal bench agent times the disk.")
-    return loaded(replace(settings, cache_dir=None), display)
+    return loaded_to_measure(replace(settings, cache_dir=None), display)
 
 
 def splits_layers(llm: LLM) -> bool:

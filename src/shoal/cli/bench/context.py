@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
-from dataclasses import replace
+from contextlib import ExitStack
 from typing import Annotated, Any
 
 import typer
@@ -12,8 +11,11 @@ from shoal.bench import reports
 from shoal.cli.bench.common import (
     ChartFile,
     JsonFile,
+    Sms,
     lengths_that_fit,
     loaded_without_disk,
+    on_device,
+    use_sms,
 )
 from shoal.cli.bench.synthetic import (
     SyntheticDrafter,
@@ -41,31 +43,34 @@ def context(
     label: Annotated[
         str | None, typer.Option(help="Its name in charts. Default: the KV flags given.")
     ] = None,
+    sms: Sms = None,
     json_file: JsonFile = None,
     charts: ChartFile = None,
 ) -> None:
     """Time prefill, steps and rounds at each length of context, with page misses and memory."""
     wanted = reports.parse_lengths(lengths, shortest=128)
     reports.check_outputs(json_file, charts)
+    from shoal.bench.acceptance import laguna_name
     from shoal.bench.context import draw, measure_length, show
     from shoal.bench.gpu_memory import PeakMemory
-    from shoal.engine.device import choose_device
 
-    settings = replace(settings, device=choose_device(settings.device).type)
+    settings = on_device(settings)
     settings, display = (
         with_synthetic(settings, synthetic, synthetic_drafter, synthetic_model),
         ProgressDisplay(),
     )
     memory = PeakMemory()
-    with (
-        memory if settings.device == "cuda" else nullcontext(),
-        loaded_without_disk(settings, display) as llm,
-    ):
+    with ExitStack() as stack:
+        if settings.device == "cuda":
+            stack.enter_context(memory)  # first, to count all that the process takes
+        use_sms(settings, sms)
+        llm = stack.enter_context(loaded_without_disk(settings, display))
         fitting = lengths_that_fit(wanted, llm.engine.context, tokens)
         report: dict[str, Any] = {
             "bench": "context",
             "label": label or reports.as_label(reports.kv_flags(settings)),
             "model": llm.checkpoint.name,
+            "model_title": laguna_name(llm.checkpoint.spec) or llm.checkpoint.name,
             "engine": llm.engine.summary,
             "synthetic": bool(synthetic),
             "drafter": llm.engine.runner.drafter is not None,

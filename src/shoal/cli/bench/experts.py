@@ -10,7 +10,15 @@ from typing import Annotated
 import typer
 
 from shoal.bench import reports
-from shoal.cli.bench.common import ChartFile, JsonFile, loaded_without_disk, refuse_layer_split
+from shoal.cli.bench.common import (
+    ChartFile,
+    JsonFile,
+    Sms,
+    loaded_without_disk,
+    on_device,
+    refuse_layer_split,
+    use_sms,
+)
 from shoal.cli.bench.synthetic import (
     SyntheticDrafter,
     SyntheticFolder,
@@ -35,6 +43,7 @@ def experts(
     synthetic_model: SyntheticModel = "xs",
     synthetic_drafter: SyntheticDrafter = "q4_0",
     label: Annotated[str | None, typer.Option(help="Its name in charts.")] = None,
+    sms: Sms = None,
     json_file: JsonFile = None,
     charts: ChartFile = None,
 ) -> None:
@@ -44,12 +53,12 @@ def experts(
     from shoal.bench.experts import copy_rate, digests, draw, fill_context, measure, show
     from shoal.bench.gpu_memory import PeakMemory
     from shoal.distributed.shards import shard
-    from shoal.engine.device import choose_device
 
-    gpu, memory = choose_device(settings.device).type == "cuda", PeakMemory()
+    gpu, memory = on_device(settings).device == "cuda", PeakMemory()
     settings = with_synthetic(settings, synthetic, synthetic_drafter, synthetic_model)
     report: reports.Report = {"bench": "experts", "synthetic": bool(synthetic), "sizes": []}
     with memory if gpu else nullcontext(), ProgressDisplay() as display:
+        use_sms(settings, sms)
         report["copy_bytes_per_s"] = copy_rate() if gpu else None
         for size in sizes:
             memory.restart()

@@ -12,7 +12,9 @@ from shoal.bench import reports
 from shoal.cli.bench.common import (
     ChartFile,
     JsonFile,
+    Sms,
     loaded_without_disk,
+    use_sms,
 )
 from shoal.cli.bench.synthetic import (
     SyntheticDrafter,
@@ -41,12 +43,13 @@ def load(
     synthetic: SyntheticFolder = None,
     synthetic_model: SyntheticModel = "xs",
     synthetic_drafter: SyntheticDrafter = "q4_0",
+    sms: Sms = None,
     json_file: JsonFile = None,
     charts: ChartFile = None,
 ) -> None:
     """Sweep concurrency: speeds, pauses during a long prefill, and whether replies change.
 
-    Drafts are replayed with seeded errors, 7 a round unless --draft-tokens is a number.
+    Drafts are replayed at Laguna's published acceptance, 7 a round unless --draft-tokens is set.
     """
     levels = _parse_requests(requests)
     total = None if tokens is None else parse_tokens("--tokens", tokens)
@@ -54,6 +57,7 @@ def load(
     reports.check_outputs(json_file, charts)
     from shoal.bench.load import draw, measure, show
 
+    use_sms(settings, sms)
     settings = with_synthetic(settings, synthetic, synthetic_drafter, synthetic_model)
     report = {"bench": "load", "model": str(settings.model), "synthetic": bool(synthetic)}
 

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
-from dataclasses import replace
+from contextlib import ExitStack
 from typing import Annotated, Any
 
 import typer
 
 from shoal.bench import reports
-from shoal.cli.bench.common import JsonFile, lengths_that_fit, loaded_without_disk
+from shoal.cli.bench.common import (
+    JsonFile,
+    Sms,
+    lengths_that_fit,
+    loaded_without_disk,
+    on_device,
+    use_sms,
+)
 from shoal.cli.bench.synthetic import (
     SyntheticDrafter,
     SyntheticFolder,
@@ -40,6 +46,7 @@ def prefill(
     synthetic: SyntheticFolder = None,
     synthetic_model: SyntheticModel = "xs",
     synthetic_drafter: SyntheticDrafter = "q4_0",
+    sms: Sms = None,
     json_file: JsonFile = None,
 ) -> None:
     """Time the first token by the wall clock: of cold prompts, and of turns on a cached one."""
@@ -50,15 +57,15 @@ def prefill(
     reports.check_outputs(json_file, None)
     from shoal.bench.gpu_memory import PeakMemory
     from shoal.bench.prefill import Turns, describe, measure, show
-    from shoal.engine.device import choose_device
 
-    settings = replace(settings, device=choose_device(settings.device).type)
+    settings = on_device(settings)
     settings = with_synthetic(settings, synthetic, synthetic_drafter, synthetic_model)
     turns, memory = Turns(kept, new_tokens) if kept else None, PeakMemory()
-    with (
-        memory if settings.device == "cuda" else nullcontext(),
-        loaded_without_disk(settings) as llm,
-    ):
+    with ExitStack() as stack:
+        if settings.device == "cuda":
+            stack.enter_context(memory)  # first, to count all that the process takes
+        use_sms(settings, sms)
+        llm = stack.enter_context(loaded_without_disk(settings))
         context = llm.engine.context
         if kept and (reached := kept + repeats * new_tokens + 1) > context:
             raise ShoalError(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,9 +11,12 @@ import typer
 from shoal.bench import reports
 from shoal.cli.bench.common import (
     JsonFile,
+    Sms,
     lengths_that_fit,
     loaded_without_disk,
+    on_device,
     refuse_layer_split,
+    use_sms,
 )
 from shoal.cli.bench.synthetic import (
     SyntheticDrafter,
@@ -40,6 +42,7 @@ def profile(
     synthetic: SyntheticFolder = None,
     synthetic_model: SyntheticModel = "xs",
     synthetic_drafter: SyntheticDrafter = "q4_0",
+    sms: Sms = None,
     json_file: JsonFile = None,
 ) -> None:
     """Time each kernel of a step and a round, and what graphs and rings save."""
@@ -48,9 +51,9 @@ def profile(
     import torch
 
     from shoal.bench.profile import show_savings
-    from shoal.engine.device import choose_device
 
-    settings = replace(settings, device=choose_device(settings.device).type)
+    settings = on_device(settings)
+    use_sms(settings, sms)
     settings = with_synthetic(settings, synthetic, synthetic_drafter, synthetic_model)
     report: dict[str, Any] = {"bench": "profile", "synthetic": bool(synthetic)}
     window_rings = _measure_profile(settings, wanted, report, json_file)
@@ -63,7 +66,7 @@ def profile(
     reports.save(report, json_file)
     show_savings(report["savings"])
     if synthetic:
-        print("The weights are random: times are true, and experts and pages overlap least.")
+        print("The weights are random: times are true, and say nothing of acceptance.")
 
 
 def _measure_profile(

@@ -15,8 +15,11 @@ from shoal.bench import reports
 from shoal.cli.bench.common import (
     ChartFile,
     JsonFile,
+    Sms,
     lengths_that_fit,
     loaded_without_disk,
+    on_device,
+    use_sms,
 )
 from shoal.cli.options import with_settings
 from shoal.cli.progress import ProgressDisplay
@@ -53,6 +56,7 @@ def recall(
         int, typer.Option(min=1, help="Facts of each kind at each depth; for mid-prompt, prompts.")
     ] = 2,
     passages: Annotated[int, typer.Option(min=0, help="Texts for KL at each length.")] = 4,
+    sms: Sms = None,
     json_file: JsonFile = None,
     charts: ChartFile = None,
 ) -> None:
@@ -86,12 +90,12 @@ def recall(
         settings_at(settings, flags, wanted[0])  # to refuse bad values before anything is loaded
     reports.check_outputs(json_file, charts)
 
-    from shoal.engine.device import choose_device
     from shoal.models.opening import open_model
     from shoal.text.tokenizer import Tokenizer
 
     # The replies are teacher-forced, so a drafter would only take memory.
-    settings = replace(settings, device=choose_device(settings.device).type, draft="none")
+    settings = replace(on_device(settings), draft="none")
+    use_sms(settings, sms)
     with ProgressDisplay() as progress:
         checkpoint = open_model(settings.model, progress)
     context = settings.context_tokens or checkpoint.spec.max_context

@@ -14,10 +14,12 @@ from shoal.cli.bench.common import (
     PromptFile,
     PromptLimit,
     Raw,
+    Sms,
     Think,
     check_think,
     loaded_without_disk,
     refuse_layer_split,
+    use_sms,
 )
 from shoal.cli.options import with_sampling, with_settings
 from shoal.cli.progress import ProgressDisplay
@@ -37,6 +39,7 @@ def routing(
     trace: Annotated[
         Path | None, typer.Option(help="Save every token's experts in this file, as JSON Lines.")
     ] = None,
+    sms: Sms = None,
     json_file: JsonFile = None,
 ) -> None:
     """Record which experts tokens choose: how many a round reads, and how skewed their use is.
@@ -55,6 +58,7 @@ def routing(
     with display:
         spec = open_model(settings.model, display).spec
     expert_layers(spec)  # refuses a dense model before its weights are loaded
+    use_sms(settings, sms)
     with loaded_without_disk(replace(settings, draft="none"), display) as llm:
         refuse_layer_split(llm, "routing")
         fitting, too_long = encode_prompts(llm, prompts, raw, think)
