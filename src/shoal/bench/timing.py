@@ -158,7 +158,7 @@ class Client:
 
 
 def device_name(device: torch.device) -> str:
-    return startup.device_name(device) + share_of_card(device)
+    return startup.device_name(device) + share_of_card()
 
 
 def copy_bandwidth(device: str) -> float:

@@ -61,7 +61,7 @@ def loaded_to_measure(settings: Settings, display: ProgressDisplay | None = None
     from shoal.kernels.runtime.sms import share_of_card
 
     with loaded(settings, display) as llm:
-        llm.engine.summary += share_of_card(llm.engine.runner.device)
+        llm.engine.summary += share_of_card()
         yield llm
 
 

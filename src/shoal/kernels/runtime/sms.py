@@ -54,11 +54,12 @@ def sms_of(stream: torch.cuda.Stream) -> int:
     return _card_sms()
 
 
-def share_of_card(device: torch.device) -> str:
-    """Such as ", on 80 of 132 SMs", to follow the card's name. Empty for a whole card or a CPU."""
-    if device.type != "cuda" or (held := sms_of(torch.cuda.current_stream())) == _card_sms():
+def share_of_card() -> str:
+    """Such as ", on 80 of 132 SMs", to follow the card's name. Empty unless the process is held."""
+    if not torch.cuda.is_initialized():
         return ""
-    return f", on {held} of {_card_sms()} SMs"
+    held, total = sms_of(torch.cuda.current_stream()), _card_sms()
+    return f", on {held} of {total} SMs" if held < total else ""
 
 
 def _card_sms() -> int:
