@@ -41,17 +41,17 @@ def test_each_round_is_reported_with_the_experts_it_read(bench):
 @pytest.fixture
 def simulated(monkeypatch):
     """A chunk takes 50 ms. A round takes 2 ms, 1 ms a row, and 0.5 ms more if it drafts."""
-    clock, start_round, prefill = SimpleNamespace(ms=0), Runner.start_round, Runner.prefill
+    clock, whole_round, prefill = SimpleNamespace(ms=0), Runner.round, Runner.prefill
 
-    def timed_round(runner, spans, shape):
+    def timed_round(runner, shape, *args):
         clock.ms += 2 + shape.rows + 0.5 * bool(shape.block)
-        return start_round(runner, spans, shape)
+        return whole_round(runner, shape, *args)
 
     def timed_chunk(*args, **keywords):
         clock.ms += 50
         return prefill(*args, **keywords)
 
-    monkeypatch.setattr(Runner, "start_round", timed_round)
+    monkeypatch.setattr(Runner, "round", timed_round)
     monkeypatch.setattr(Runner, "prefill", timed_chunk)
     monkeypatch.setattr(callers, "time", SimpleNamespace(perf_counter=lambda: clock.ms / 1e3))
     sizes = {"SHORT_CONTEXT": 4, "_SHORT_REPLY": 17, "_MORE_STEPS": 4, "_MORE_ROUNDS": 4}

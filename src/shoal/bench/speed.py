@@ -128,7 +128,9 @@ class Timer:
         self, prompt: list[int], params: SamplingParams, rows: int, reuse: bool = False
     ) -> Callable[[bool], Proposer]:
         """Record a plain reply, and return a maker of proposers that replay it as drafts."""
-        reply = self._run(prompt, params, NoDrafts(), reuse).tokens if rows > 1 else []
+        if rows == 1:
+            return lambda _: NoDrafts()
+        reply = self._run(prompt, params, NoDrafts(), reuse).tokens
 
         def replay(uses_drafter: bool) -> Proposer:
             proposer = RealisticReplay(prompt + reply, rows - 1, self._checkpoint.spec)
