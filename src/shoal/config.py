@@ -352,12 +352,6 @@ class SamplingParams:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         return tuple(stop for stop in stops if stop != "")
 
-    def for_choice(self, index: int) -> SamplingParams:
-        """The parameters for one of `n` replies to a prompt. Reply i has the seed `seed + i`."""
-        if self.seed is None or index == 0:
-            return self
-        return replace(self, seed=(self.seed + index) % 2**64)
-
     def resolved(self, defaults: Mapping[str, float]) -> SamplingParams:
         """These parameters with every sampling value set, and a fresh seed if there was none."""
         values: dict[str, Any] = {name: off for name, (*_, off) in (_REALS | _INTEGERS).items()}

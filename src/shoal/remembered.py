@@ -10,6 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 
+def cache_home() -> Path:
+    """shoal's own cache folder, which may not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shoal")
+
+
 class Remembered(NamedTuple):
     """A file that is absent, damaged or read-only only means that the work is done again."""
 
@@ -19,7 +24,7 @@ class Remembered(NamedTuple):
 
     @property
     def path(self) -> Path:
-        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shoal", self.name)
+        return cache_home() / self.name
 
     def read(self) -> dict[str, Any]:
         return self._entries() or {}

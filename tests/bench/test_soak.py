@@ -26,7 +26,7 @@ def test_the_command_sends_every_kind_and_fails_only_if_a_request_does(tmp_path,
     with serving(TINY_PAIR / "target", None, context=512) as server:
         served = nullcontext(ServedModel("tiny", 512, False))
         monkeypatch.setattr(command, "started_server", lambda *_: served)
-        monkeypatch.setattr(command, "_free_port", lambda: server.port)
+        monkeypatch.setattr(command, "free_port", lambda: server.port)
         monkeypatch.setattr(soak, "server_process", psutil.Process)
         code, report = run()
         assert not code and report["errors"] == []

@@ -21,6 +21,7 @@ from shoal.cli.serve import KEY_VARIABLE
 from shoal.cli.terminal import note, write_aside
 from shoal.config import Settings
 from shoal.errors import ShoalError
+from shoal.remembered import cache_home
 
 _THIS_MACHINE = ("127.0.0.1", "localhost", "::1")
 _POLL_S = 0.1
@@ -91,7 +92,7 @@ def started_server(
 
 
 def cache_folder() -> Path:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shoal")
+    folder = cache_home()
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 

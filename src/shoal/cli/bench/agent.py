@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
-from contextlib import ExitStack
-from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -16,6 +12,7 @@ from shoal.cli.bench.common import (
     JsonFile,
     Sms,
     loaded_to_measure,
+    own_cache_dir,
     use_sms,
 )
 from shoal.cli.bench.synthetic import (
@@ -62,11 +59,8 @@ def agent(
         reports.save(report, json_file)
         note(f"{turn['prompt_tokens']:,} tokens, {turn['source']}: {turn['first_token_s']:.3f} s")
 
-    with ExitStack() as stack:
-        if folder := settings.cache_path:
-            folder.mkdir(parents=True, exist_ok=True)
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory("", "bench-", folder)))
-            settings = replace(settings, cache_dir=folder)
+    with own_cache_dir(settings) as settings:
+        folder = settings.cache_path
         with loaded_to_measure(settings) as llm:
             report |= {"synthetic": bool(synthetic), "engine": llm.engine.summary}
             later = 2 * turns + bool(folder)

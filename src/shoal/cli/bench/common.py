@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import socket
+import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -72,6 +74,28 @@ def loaded_without_disk(
     if settings.cache_dir:
         note("--cache-dir is left alone: only shoal bench agent times the disk.")
     return loaded_to_measure(replace(settings, cache_dir=None), display)
+
+
+@contextmanager
+def own_cache_dir(settings: Settings) -> Iterator[Settings]:
+    """The settings with `--cache-dir`, if it is given, moved to a temporary folder inside it."""
+    if not (parent := settings.cache_path):
+        yield settings
+        return
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        temporary = tempfile.TemporaryDirectory("", "bench-", parent)
+    except OSError as error:
+        raise ShoalError(
+            f"--cache-dir is {parent}: {error.strerror}. Give a folder that you can write in."
+        ) from None
+    with temporary as folder:
+        yield replace(settings, cache_dir=Path(folder))
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 def splits_layers(llm: LLM) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import socket
 import sys
 from importlib.util import find_spec
 from typing import Annotated
@@ -10,7 +9,7 @@ from typing import Annotated
 import typer
 
 from shoal.bench import reports
-from shoal.cli.bench.common import JsonFile
+from shoal.cli.bench.common import JsonFile, free_port
 from shoal.cli.local_server import started_server
 from shoal.cli.options import with_settings
 from shoal.cli.progress import ProgressDisplay
@@ -28,19 +27,16 @@ def limits(
     reports.check_outputs(json_file, None)
     if sys.platform != "linux" or find_spec("psutil") is None:
         raise ShoalError("This benchmark needs Linux and shoal's bench extra: pip install psutil")
-    import psutil
-
     from shoal.bench.limits import cases, measure, show
+    from shoal.bench.soak import server_process
 
     chosen = [case for case in cases() if only in f"{case.path} {case.name}"]
     if not chosen:
         raise ShoalError(f"No route or field has {only!r} in it. Try --only messages.")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     rows: list[reports.Report] = []
     with started_server(f"http://127.0.0.1:{port}", None, settings, None), ProgressDisplay() as bar:
-        (server,) = (child for child in psutil.Process().children() if "serve" in child.cmdline())
-        for row in measure(port, server, chosen):
+        for row in measure(port, server_process(), chosen):
             rows.append(row)
             reports.save({"bench": "limits", "model": str(settings.model), "rows": rows}, json_file)
             bar("Sending requests", len(rows), len(chosen))

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import socket
-import tempfile
 from contextlib import ExitStack
-from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from shoal.bench import reports
 from shoal.bench.soak_traffic import LEAST_CONTEXT
-from shoal.cli.bench.common import JsonFile
+from shoal.cli.bench.common import JsonFile, free_port, own_cache_dir
 from shoal.cli.bench.synthetic import (
     SyntheticDrafter,
     SyntheticFolder,
@@ -52,10 +48,9 @@ def soak(
     from shoal.bench.soak import DeviceMemory, Soak, server_process, show
 
     settings = with_synthetic(settings, synthetic, synthetic_drafter, synthetic_model)
-    port, memory = _free_port(), DeviceMemory()
+    port, memory = free_port(), DeviceMemory()
     with ExitStack() as stack:
-        if folder := settings.cache_path:
-            settings = replace(settings, cache_dir=Path(stack.enter_context(_folder_in(folder))))
+        settings = stack.enter_context(own_cache_dir(settings))
         if _uses_gpu(settings):
             stack.enter_context(memory)
         model = stack.enter_context(
@@ -92,21 +87,6 @@ def _check_context(context: int) -> None:
         raise ShoalError(
             f"The context is {context} tokens, and this needs {LEAST_CONTEXT}. Raise --context."
         )
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
-
-
-def _folder_in(parent: Path) -> tempfile.TemporaryDirectory[str]:
-    try:
-        parent.mkdir(parents=True, exist_ok=True)
-        return tempfile.TemporaryDirectory("", "bench-", parent)
-    except OSError as error:
-        raise ShoalError(
-            f"--cache-dir is {parent}: {error.strerror}. Give a folder that you can write in."
-        ) from None
 
 
 def _uses_gpu(settings: Settings) -> bool:
