@@ -14,8 +14,15 @@ import torch
 from shoal.bench import cards
 from shoal.bench.context import digest
 from shoal.bench.reports import Report, percent, show_table
-from shoal.bench.speed import PREFILL_TOKENS, SHORT_CONTEXT
-from shoal.bench.timing import SAMPLED, forget_prefixes, random_prompt, read_prompt, timed_run
+from shoal.bench.timing import (
+    PREFILL_TOKENS,
+    SAMPLED,
+    SHORT_CONTEXT,
+    forget_prefixes,
+    random_prompt,
+    read_prompt,
+    timed_run,
+)
 from shoal.checkpoint.contents import Checkpoint
 from shoal.core import NoDrafts, Proposer, Request, Stats
 from shoal.engine.engine import Engine

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
+from shoal.bench.acceptance import tokens_a_round
 from shoal.checkpoint.contents import Checkpoint
 from shoal.checkpoint.spec import ModelSpec
 from shoal.core import MAX_ROUND_ROWS
@@ -15,7 +16,6 @@ _BANDWIDTH = 0.9 * 936e9
 # Bytes a second that kernels read from host RAM on the profiled card. A 3090's bus is half as fast,
 # so its misses take this long again.
 _PCIE_5 = 50e9
-TOKENS_A_ROUND = (2.5, 3.5, 4.5)
 # For each kind of link: a collective's latency in seconds, and the bytes a second.
 LINKS = {"quick": (20e-6, 12e9), "slow": (50e-6, 5e9)}
 # The same links for a fused sum: one wait, and the bytes a second of a kernel on PCIe 4 x16 and x8.
@@ -24,9 +24,11 @@ _TURN_BYTES = 2**20  # of a share, that a mailbox holds at once
 
 ASSUMPTIONS = (
     "A kernel takes its bytes over 90% of 936 GB/s, plus the time it took here beyond streaming "
-    "them. Gaps and the host cost what they did here. A 3090's fewer cores may take longer.",
+    "them. Gaps and the host cost what they did here.",
+    "A 3090 has 82 SMs, so a larger card flatters it unless the profile ran with --sms 80. "
+    "A difference in clock speed is not counted.",
     "Pages read from RAM cross a bus of 25 GB/s in place of 50.",
-    "Tokens a round are assumed, not measured.",
+    "Tokens a round are those published for Laguna's real weights, and were not measured here.",
 )
 _WITH_RANKS = (
     "Cards exchange over PCIe without peer access, and compute nothing meanwhile. A collective "
@@ -48,8 +50,8 @@ def project(
         ms = round_ms(profile, bandwidth)
         if link:
             ms += 1e3 * exchange_s(checkpoint.spec, drafter, rows, link, fused)
-        assumed = TOKENS_A_ROUND if rows > 1 else (1,)
-        speeds = {f"{tokens:g}": 1e3 * tokens / ms for tokens in assumed}
+        tokens = tokens_a_round(checkpoint.spec, rows) if rows > 1 else 1
+        speeds = {f"{tokens:g}": 1e3 * tokens / ms}
         name = f"fused, {link}" if fused else link
         rounds.append({"length": length, "rows": rows, "link": name, "ms": ms, "tokens_s": speeds})
     cards = f"{ranks} RTX 3090s" if ranks > 1 else "one RTX 3090"

@@ -20,6 +20,7 @@ from shoal.kernels.gemm.launcher import Gemm, launch_gemm, map_tensors
 from shoal.kernels.moe.routing import route
 from shoal.kernels.runtime import nvrtc
 from shoal.kernels.runtime.launch import compile_ahead, noting
+from shoal.kernels.runtime.sms import share_of_card
 from shoal.progress import Progress
 from shoal.remembered import Remembered
 
@@ -38,7 +39,8 @@ def tune(gemms: Sequence[Gemm], in_workspace: Scope, progress: Progress) -> None
     by_problem: defaultdict[GemmProblem, list[Gemm]] = defaultdict(list)
     for gemm in filter(is_large, gemms):
         by_problem[gemm.problem()].append(gemm)
-    card, known, new = f"{torch.cuda.get_device_name()}, {nvrtc.build_id()}", _RECORD.read(), {}
+    name = torch.cuda.get_device_name() + share_of_card()
+    card, known, new = f"{name}, {nvrtc.build_id()}", _RECORD.read(), {}
     for problem in by_problem:
         shapes = {str(shape): shape for shape in launch_shapes.candidates(problem)}
         if shape := shapes.get(str(known.get(f"{card}, {problem}"))):
