@@ -88,7 +88,9 @@ def test_a_prompt_that_leaves_no_room_is_refused_with_the_remedy(cpu_engine):
     assert len(cpu_engine.score([5] * 1024)) == 1023
 
 
-@pytest.mark.parametrize("token", [-1, VOCAB, 2**70, 1.0, "a", None, [3]], ids=repr)
+@pytest.mark.parametrize(
+    "token", [-1, VOCAB, 2**31, 2**32 + 5, 2**70, 1.0, "a", None, [3]], ids=repr
+)
 def test_a_bad_token_id_is_named_beside_the_valid_range(cpu_engine, token):
     for use in (cpu_engine.score, lambda tokens: cpu_engine.submit(request_for(tokens))):
         with pytest.raises(ShoalError) as caught:

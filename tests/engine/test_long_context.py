@@ -139,7 +139,9 @@ def test_a_long_prompt_and_the_short_ones_that_pass_it_keep_their_bits(tmp_path,
         alone = [generate(engine, prompt, **asked) for prompt in prompts]
         requests = [request_for(prompt, **asked) for prompt in prompts]
         together = {request: Reply() for request in requests}
-        for request in requests:
+        engine.submit(requests[0])
+        engine.step()  # its first chunk
+        for request in requests[1:]:
             engine.submit(request)
         begun = []
         while engine.busy:

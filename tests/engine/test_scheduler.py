@@ -1,12 +1,16 @@
 """Admission, chunks and rows, without a tensor."""
 
+from bisect import bisect_left
+from itertools import pairwise
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shoal.core import NoDrafts, Request
 from shoal.engine.scheduler import Limits, Scheduler, SequenceState
+from shoal.token_ids import TokenIds
 
 LIMITS = Limits(slots=3, pages=10, page_tokens=4, chunk_tokens=8, span_rows=6, round_rows=10)
 NO_HOST = SimpleNamespace(host_blocks=0, map_pages=lambda *_: None)
@@ -14,8 +18,9 @@ NO_HOST = SimpleNamespace(host_blocks=0, map_pages=lambda *_: None)
 
 def sequence_of(prompt_tokens, limit, drafts=0):
     tokens = [0] * prompt_tokens
+    prompt = TokenIds(tokens)
     return SequenceState(
-        Request(tokens, None), None, NoDrafts(), tokens, limit, drafts=[1] * drafts
+        Request(prompt, None), None, NoDrafts(), prompt, tokens, limit, drafts=[1] * drafts
     )
 
 
@@ -54,6 +59,59 @@ def test_chunks_end_on_the_grid_and_leave_the_last_token_to_the_first_round():
     assert scheduler.next_round() == [sequence]
 
 
+def read_a_chunk(scheduler):
+    """One step's admissions and prefill. Gives the sequence that was read, if any."""
+    list(iter(scheduler.admit, None))
+    if chunk := scheduler.next_chunk():
+        scheduler.prefilled(*chunk)
+    return chunk and chunk[0]
+
+
+def roomy_scheduler(*sequences, slots=20):
+    """A short prompt has up to 8 tokens to read, and a chunk 64."""
+    scheduler = Scheduler(LIMITS._replace(slots=slots, pages=10_000, chunk_tokens=64), NO_HOST)
+    scheduler.waiting += sequences
+    return scheduler
+
+
+def prompts_with(*unread_tokens):
+    return [sequence_of(count + 1, count + 2) for count in unread_tokens]
+
+
+def test_short_prompts_pass_long_ones_that_wait_and_keep_their_own_order():
+    long, longer, turn, short, shorter = sequences = prompts_with(65, 70, 64, 8, 1)
+    scheduler = roomy_scheduler(*sequences)
+    order = [read_a_chunk(scheduler) for _ in range(7)]
+    assert order == [short, shorter, turn, long, long, longer, longer]
+
+
+@pytest.mark.parametrize(
+    ("left", "arriving", "passes"),
+    [(65, 64, True), (65, 65, False), (64, 9, False), (9, 8, True), (8, 1, False)],
+)
+def test_a_long_prompt_yields_to_shorter_ones_up_to_its_end(left, arriving, passes):
+    long, other = prompts_with(64 + left, arriving)
+    scheduler = roomy_scheduler(long)
+    read_a_chunk(scheduler)
+    scheduler.waiting.append(other)
+    assert read_a_chunk(scheduler) is (other if passes else long)
+
+
+@pytest.mark.parametrize(("unread", "passing"), [(1, 8), (40, 2), (64, 1)])
+def test_endless_short_prompts_starve_neither_the_prompt_being_read_nor_the_next(unread, passing):
+    first, second = prompts_with(300, 100)
+    scheduler, order = roomy_scheduler(first, second, slots=2), []
+    while not second.decoding and len(order) < 100:
+        scheduler.waiting += prompts_with(unread, unread)
+        order.append(sequence := read_a_chunk(scheduler))
+        if sequence.decoding:
+            scheduler.remove(sequence)
+    own = [i for i, sequence in enumerate(order) if sequence in (first, second)]
+    assert [order[i] for i in own] == [first] * 5 + [second] * 2
+    assert own[:4] == [passing + i * (passing + 1) for i in range(4)]
+    assert max(after - before for before, after in pairwise(own)) == passing + 1
+
+
 def drafts_allowed(*sequences):
     return [len(sequence.drafts) for sequence in scheduler_with(*sequences).next_round()]
 
@@ -70,15 +128,24 @@ def test_rows_that_one_sequence_does_not_need_are_shared_among_the_rest():
 @settings(derandomize=True, database=None, deadline=None, max_examples=100)
 @given(st.randoms(use_true_random=True))
 def test_every_sequence_ends_and_no_page_or_slot_is_shared_or_lost(random):
-    scheduler, arrived, admitted = Scheduler(LIMITS, NO_HOST), [], []
+    def length(sequence):  # short, at most a chunk, or long
+        return bisect_left([1, 8], len(sequence.tokens) - 1 - sequence.cached)
+
+    scheduler = Scheduler(LIMITS, NO_HOST)
     for step in range(1000):
         if step < 40 and random.random() < 0.5:
             limit = random.randint(2, 40)
-            arrived.append(sequence_of(random.randrange(1, limit), limit))
-            scheduler.waiting.append(arrived[-1])
+            scheduler.waiting.append(sequence_of(random.randrange(1, limit), limit))
         if (held := [*scheduler.waiting, *scheduler.running]) and random.random() < 0.15:
             scheduler.remove(random.choice(held))
-        admitted += iter(scheduler.admit, None)
+        while queue := list(scheduler.waiting):
+            passed = [s for s in scheduler.running if not s.decoding]
+            if not (admitted := scheduler.admit()):
+                break
+            assert all(length(admitted) < length(s) for s in passed[:1])
+            assert passed or admitted is queue[0]
+            assert scheduler.running[-1 - len(passed) :] == [admitted, *passed]
+            assert list(scheduler.waiting) == [s for s in queue if s is not admitted]
 
         running = scheduler.running
         physical = [page.physical for sequence in running for page in sequence.pages]
@@ -106,6 +173,5 @@ def test_every_sequence_ends_and_no_page_or_slot_is_shared_or_lost(random):
             break
 
     assert not scheduler.waiting and not scheduler.running
-    assert admitted == [sequence for sequence in arrived if sequence in admitted]
     scheduler.waiting += [sequence_of(1, limit) for limit in (32, 4, 4)]
     assert len(list(iter(scheduler.admit, None))) == LIMITS.slots

@@ -176,10 +176,22 @@ def chunks_in_order(engine, *prompts):
     return engine.runner.prefilled
 
 
-def test_a_side_request_and_a_warm_turn_each_wait_for_one_chunk_of_a_cold_prompt(engine):
+def test_a_side_request_and_a_warm_turn_go_before_a_cold_prompt(engine):
     ask(engine, TEXT[2000:2700])
     chunks = chunks_in_order(engine, TEXT[:500], TEXT[-9:], TEXT[2000:2760])
-    assert chunks == [(0, 128), (0, 8), (128, 256), (640, 759), (256, 384), (384, 499)]
+    assert chunks == [(0, 8), (640, 759), (0, 128), (128, 256), (256, 384), (384, 499)]
+
+
+def test_the_end_of_the_last_reply_does_not_wait_for_a_whole_chunk(engine):
+    engine._loop._pacer.layers = lambda _, left: left
+    stream = request_for(TEXT[-9:], NoDrafts(), max_tokens=3)
+    for request in (stream, request_for(TEXT[:900])):
+        engine.submit(request)
+    for _ in range(6):
+        chunks = len(engine.runner.prefilled)
+        if any(update.finish_reason for update in engine.step()):
+            break
+    assert stream.stats.completion_tokens == 3 and len(engine.runner.prefilled) == chunks > 1
 
 
 @pytest.mark.parametrize(
@@ -190,7 +202,18 @@ def test_a_prompt_goes_first_only_if_it_takes_one_chunk_and_the_pool_holds_both(
 ):
     engine = fake_engine(physical_pages=physical_pages, host_blocks=64, context=64 * physical_pages)
     chunks = chunks_in_order(engine, TEXT[:550], TEXT[-length:])
-    assert chunks[1] == ((0, 128) if passes else (128, 256))
+    assert chunks[:2] == [(0, 128), (0, 128) if passes else (128, 256)]
+
+
+def test_a_long_prefix_comes_back_to_a_full_pool_through_few_fresh_blocks(monkeypatch):
+    monkeypatch.setattr("shoal.kv.prefix.pages._SWAP_PAGES", 2)
+    engine = fake_engine(physical_pages=16, host_blocks=200)
+    for start in (0, 1000):
+        ask(engine, TEXT[start : start + 1000])
+    storage, blocks = engine.runner.storage, engine._scheduler.pages.blocks
+    touched = blocks._unused
+    assert ask(engine, TEXT[:1000]).cached_tokens == 960
+    assert storage.pages_loaded >= 14 and blocks._unused - touched <= 3
 
 
 def test_no_prompt_goes_first_between_the_layers_of_a_chunk(engine):
@@ -215,9 +238,14 @@ def test_a_prompt_parked_in_mid_chunk_and_the_one_it_passed_both_go_on():
     for prompt, text in zip(prompts, texts, strict=True):
         right = Drafts(lambda tokens, text=text: text[len(tokens) :][:63])
         request = request_for(prompt, right, max_tokens=len(text) - len(prompt))
-        engine.submit(request)
         replies[request] = Reply()
+    *early, late = replies
+    for request in early:
+        engine.submit(request)
     for _ in range(200):
+        if late and engine._loop._paused and engine._loop._paused.request is early[-1]:
+            engine.submit(late)
+            late = None
         for update in engine.step():
             replies[update.request].take(update)
         waiting = [s for s in engine._scheduler.running if s.parked and not s.decoding]

@@ -33,10 +33,18 @@ def test_2000_requests_with_cancellations_get_the_right_tokens_and_leave_only_th
 def test_prompts_that_pass_paused_and_parked_ones_all_end_with_the_right_tokens():
     engine, choose, passed = fake_engine(physical_pages=16, host_blocks=60), random.Random(0), []
     engine._loop._pacer.layers = lambda _, left: choose.randint(1, left)
-    may_pass = engine._scheduler._may_pass
-    engine._scheduler._may_pass = lambda *args: passed.append(may_pass(*args)) or passed[-1]
+    scheduler, next_to_pass = engine._scheduler, engine._scheduler._next_to_pass
+
+    def noted(prefilling):
+        """Notes the place in the queue from which a prompt passes, or None."""
+        chosen = next_to_pass(prefilling)
+        assert not (chosen and engine._loop._paused)
+        passed.append(chosen and scheduler.waiting.index(chosen[0]))
+        return chosen
+
+    scheduler._next_to_pass = noted
     run_traffic(engine, reply_to, 500, longest_reply=300)
-    assert passed.count(True) > 10 and passed.count(False) > 10
+    assert passed.count(0) > 10 and passed.count(None) > 10 and sum(map(bool, passed)) > 10
     assert_nothing_leaked(engine)
 
 

@@ -21,6 +21,7 @@ from shoal.text.schema import Parameters
 from shoal.text.template import ChatTemplate
 from shoal.text.thinking_budget import ThinkingBudget, room_to_think
 from shoal.text.tokenizer import THINK_OPEN, Tokenizer
+from shoal.token_ids import TokenIds
 
 
 class Preparer:
@@ -73,7 +74,7 @@ class Preparer:
                 cancel=cancel,
             )
         if not isinstance(job.prompt, str):
-            return list(job.prompt)
+            return TokenIds.of(job.prompt)
         encode = self._tokenizer.encode_prompt if job.add_special_tokens else self._tokenizer.encode
         return encode(job.prompt, limit, cancel)
 
@@ -81,7 +82,7 @@ class Preparer:
         self, job: Job, prompt: Sequence[int] | None = None, cancel: threading.Event | None = None
     ) -> Answer:
         """The answer whose `request` is ready to submit. `prompt` replaces that of `encode`."""
-        prompt = self.encode(job, cancel) if prompt is None else prompt
+        prompt = TokenIds.of(self.encode(job, cancel) if prompt is None else prompt)
         allowed = self._allowed_replies(job)
         grammar = self._compiler.compile(allowed, cancel) if allowed else None
         shapes_answer = allowed is not None and not allowed.free_text

@@ -27,6 +27,7 @@ from shoal.errors import PromptTooLongError, ShoalError
 from shoal.kv import pinned
 from shoal.kv.device.cold import PoolTraffic
 from shoal.speculation.speculator import Speculator
+from shoal.token_ids import TokenIds, check_prompt
 
 if TYPE_CHECKING:
     from shoal.kv.disk.folder import CacheFolder
@@ -86,25 +87,28 @@ class Engine:
         if request.scores_prompt:
             if len(request.prompt) > self.context:
                 raise PromptTooLongError(len(request.prompt), self.context)
-            check_tokens("The text to score", request.prompt, self.vocab)
+            check_prompt("The text to score", request.prompt, self.vocab)
             return
         if len(request.prompt) >= self.context:
             raise PromptTooLongError(len(request.prompt), self.context)
         if len(request.prompt) == 0:
             raise ShoalError("The prompt is empty. Give at least one token.")
-        check_tokens("The prompt", request.prompt, self.vocab)
+        check_prompt("The prompt", request.prompt, self.vocab)
         check_tokens("logit_bias", list(request.params.logit_bias or ()), self.vocab)
 
     def submit(self, request: Request) -> None:
         self.check(request)
         params = request.params.resolved(self._text.sampling)
-        tokens = list(map(int, request.prompt))
+        prompt = request.prompt
+        prompt = prompt if isinstance(prompt, TokenIds) else TokenIds(map(int, prompt))
+        tokens = list(prompt)
         if not request.scores_prompt:
             limit = min(len(tokens) + (params.max_tokens or self.context), self.context)
-            proposer = request.proposer or self._speculator.proposer(tokens)
-            self._loop.enqueue(SequenceState(request, params, proposer, tokens, limit))
+            proposer = request.proposer or self._speculator.proposer(prompt)
+            self._loop.enqueue(SequenceState(request, params, proposer, prompt, tokens, limit))
         elif len(tokens) > 1:
-            self._loop.enqueue(SequenceState(request, params, NoDrafts(), tokens, len(tokens)))
+            sequence = SequenceState(request, params, NoDrafts(), prompt, tokens, len(tokens))
+            self._loop.enqueue(sequence)
         else:
             self._loop.updates.append(Update(request, finish_reason="length"))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,6 +13,7 @@ from shoal.config import SamplingParams
 from shoal.core import Proposer, Request
 from shoal.kv.prefix.index import Match, Prefix, PrefixIndex
 from shoal.kv.prefix.pages import Page, Storage
+from shoal.token_ids import TokenIds
 
 if TYPE_CHECKING:
     from shoal.kv.disk.tier import DiskTier
@@ -20,6 +22,7 @@ SAVE_EVERY_CHUNKS = 2  # bounds what an edit in the middle of a conversation rec
 # A prompt's last tokens, which a template may render differently in the next turn. The prefix that
 # is saved after prefill stops before them.
 REWRITTEN_TOKENS = 8
+_SHORT_PER_CHUNK = 8  # a short prompt has at most this fraction of a chunk left to read
 
 
 @dataclass(eq=False)
@@ -29,6 +32,7 @@ class SequenceState:
     request: Request
     params: SamplingParams  # resolved
     proposer: Proposer
+    prompt: TokenIds
     tokens: list[int]  # the prompt, then the reply
     limit: int  # the length at which it ends
     cached: int = 0  # tokens whose keys and values are valid
@@ -56,6 +60,14 @@ class SequenceState:
         )
 
 
+class _Length(IntEnum):
+    """How much of a prompt is left to prefill."""
+
+    SHORT = 0
+    CHUNK = 1  # at most
+    LONG = 2
+
+
 class Limits(NamedTuple):
     slots: int
     pages: int
@@ -66,15 +78,17 @@ class Limits(NamedTuple):
 
 
 class Scheduler:
-    """First come, first served. Sequences take pages as they grow, and the youngest give way.
+    """Starts sequences in order, but lets short prompts pass. They take pages as they grow.
 
     When the pool runs out, the youngest sequence is parked: it stops decoding, and its pages may
     move to host RAM. The oldest is never parked, so none starves. A sequence starts only if the
     pool and the host could hold it and all the others at their limits, so parking always works.
 
     Prompts are prefilled one at a time, since the next may reuse this one's pages. That is how the
-    choices of a request with `n` above 1 share their prompt. But after each chunk of a long prompt,
-    one with at most a chunk left to prefill may go first, and then counts as the older.
+    choices of a request with `n` above 1 share their prompt. But between chunks, a waiting prompt
+    of a lesser `_Length` goes first, from anywhere in the queue, and then counts as the older.
+    Once those that passed add up to a chunk, the prompt that they passed reads one of its own. When
+    no prompt is being read, the head of the queue is next. So long prompts do not starve either.
     """
 
     def __init__(self, limits: Limits, storage: Storage) -> None:
@@ -86,33 +100,22 @@ class Scheduler:
         self.disk: DiskTier | None = None
         self._free_slots = list(reversed(range(limits.slots)))
         self._pool_is_short = False  # if so, nothing is admitted until a sequence leaves
-        self._yielding: SequenceState | None = None  # a long prompt that a short one may pass now
+        self._mid_chunk: SequenceState | None = None  # its chunk has begun, and not yet ended
+        self._passed_tokens = 0  # of the prompts that went first, since the one they passed moved
+        self._has_new_tokens = False  # a round has been read since the last `next_chunk`
 
     def admit(self) -> SequenceState | None:
-        """Start the next waiting sequence, if there is room, from the longest cached prefix."""
+        """Start a waiting sequence, if there is room, from the longest cached prefix."""
         if not self.waiting or not self._free_slots or self._pool_is_short:
             return None
-        prefilling = next((s for s in self.running if not s.decoding), None)
-        if prefilling and prefilling is not self._yielding:
+        prefilling = self._prefilling()
+        chosen = self._next_to_pass(prefilling) if prefilling else self._next_in_order()
+        if not chosen:
             return None
-        sequence = self.waiting[0]
-        if sum(self._pages_for(s.limit) for s in (*self.running, sequence)) > self.pages.capacity:
-            return None
-        drafter, match = sequence.proposer.uses_drafter, Match(None, (), "reuse is off")
-        if self.disk and self._reuses(sequence) and not prefilling:
-            if not (found := self.disk.find(sequence.tokens, drafter, idle=not self.running)):
-                return None
-            match = found
-        elif self._reuses(sequence):
-            match = self.prefixes.find(sequence.tokens, drafter)
-        if prefilling and not self._may_pass(sequence, match, prefilling):
-            return None
-        if self._pages_needed(sequence, match.pages) > self.pages.room:
-            self._pool_is_short = True
-            return None
-
-        self.running.insert(len(self.running) - bool(prefilling), self.waiting.popleft())
-        self._yielding = None
+        sequence, match = chosen
+        drafter = sequence.proposer.uses_drafter
+        self.waiting.remove(sequence)
+        self.running.insert(len(self.running) - len(prefilling), sequence)
         sequence.slot = self._free_slots.pop()
         sequence.pages = self.prefixes.resume(match, sequence.slot, drafter)
         sequence.cached = sequence.saved = len(sequence.pages) * self.limits.page_tokens
@@ -131,6 +134,8 @@ class Scheduler:
     def remove(self, sequence: SequenceState, cacheable: bool = True) -> None:
         """Free its slot and pages. Its tokens stay cached, unless a fault may have spoilt them."""
         self._pool_is_short = False
+        if sequence is self._mid_chunk:
+            self._mid_chunk = None
         if self.disk:
             self.disk.abandon(sequence.tokens)
         if sequence.slot < 0:
@@ -155,19 +160,25 @@ class Scheduler:
 
         Chunks end at multiples of the chunk size, so that their rounding does not depend on load.
         """
-        self._yielding = None
-        for sequence in self.running:
-            if not sequence.decoding:
-                size = self.limits.chunk_tokens
-                end = min((sequence.cached // size + 1) * size, len(sequence.tokens) - 1)
-                return (sequence, end) if self._reserve(sequence, end) else None
-        return None
+        has_new_tokens, self._has_new_tokens = self._has_new_tokens, False
+        if not (prefilling := self._prefilling()):
+            return None
+        # With no reply left to pause for, the chunk would run whole. So the step ends first, or
+        # the tokens that ended the last reply would wait for it.
+        if has_new_tokens and len(prefilling) == len(self.running):
+            return None
+        sequence, size = prefilling[0], self.limits.chunk_tokens
+        end = min((sequence.cached // size + 1) * size, len(sequence.tokens) - 1)
+        if not self._reserve(sequence, end):
+            return None
+        self._mid_chunk = sequence
+        return sequence, end
 
     def prefilled(self, sequence: SequenceState, end: int) -> None:
         """Call it once a chunk is launched, and then `save_prefilled`."""
-        sequence.cached, sequence.unchecked = end, True
-        if len(sequence.tokens) - 1 - end > self.limits.chunk_tokens:
-            self._yielding = sequence
+        if sequence is self.running[-1]:
+            self._passed_tokens = 0
+        sequence.cached, sequence.unchecked, self._mid_chunk = end, True, None
 
     def save_prefilled(self, sequence: SequenceState, is_finite: Callable[[], bool]) -> None:
         """Queue the copies that save a prefix, if one is due, while the device runs the chunk.
@@ -195,7 +206,7 @@ class Scheduler:
             self.disk.offer(prefix)
 
     def decoded(self, sequence: SequenceState, tokens: list[int]) -> None:
-        first = sequence.cached // self.limits.page_tokens
+        first, self._has_new_tokens = sequence.cached // self.limits.page_tokens, True
         sequence.tokens += tokens
         sequence.cached += len(tokens)
         if filled := sequence.cached // self.limits.page_tokens - first:
@@ -210,6 +221,63 @@ class Scheduler:
             del sequence.drafts[min(room, spare // (len(chosen) - i)) :]
             spare -= len(sequence.drafts)
         return [s for s in chosen if self._reserve(s, len(s.tokens) + len(s.drafts))]
+
+    def _prefilling(self) -> list[SequenceState]:
+        """The last of those running: the one that is being read, and then those that it passed."""
+        return [sequence for sequence in self.running if not sequence.decoding]
+
+    def _next_in_order(self) -> tuple[SequenceState, Match] | None:
+        """The head of the queue, unless it must wait for memory or for the disk."""
+        sequence = self.waiting[0]
+        if not self._can_hold(sequence):
+            return None
+        if self.disk and self._reuses(sequence):
+            drafter = sequence.proposer.uses_drafter
+            match = self.disk.find(sequence.tokens, drafter, idle=not self.running)
+        else:
+            match = self._find(sequence)
+        if match is None:
+            return None
+        if self._pages_needed(sequence, match.pages) > self.pages.room:
+            self._pool_is_short = True
+            return None
+        self._passed_tokens = 0
+        return sequence, match
+
+    def _next_to_pass(self, prefilling: list[SequenceState]) -> tuple[SequenceState, Match] | None:
+        """The earliest of the shortest that may go before `prefilling`, with room for them all."""
+        chunk = self.limits.chunk_tokens
+        if self._mid_chunk or self._passed_tokens >= chunk:
+            return None
+        room = self.pages.room - sum(self._pages_needed(s, s.pages) for s in prefilling)
+        chosen, tokens = None, len(prefilling[0].tokens) - 1 - prefilling[0].cached
+        for sequence in filter(self._can_hold, self.waiting):
+            if self._length(tokens) == _Length.SHORT:
+                break
+            match = self._find(sequence)
+            unread = len(sequence.tokens) - 1 - len(match.pages) * self.limits.page_tokens
+            shorter = self._length(unread) < self._length(tokens)
+            if shorter and self._pages_needed(sequence, match.pages) <= room:
+                chosen, tokens = (sequence, match), unread
+        if chosen:  # a pass over a few tokens takes about as long as one over any short prompt
+            self._passed_tokens += max(tokens, chunk // _SHORT_PER_CHUNK)
+        return chosen
+
+    def _length(self, unread_tokens: int) -> _Length:
+        if unread_tokens > self.limits.chunk_tokens:
+            return _Length.LONG
+        is_short = unread_tokens <= self.limits.chunk_tokens // _SHORT_PER_CHUNK
+        return _Length.SHORT if is_short else _Length.CHUNK
+
+    def _can_hold(self, sequence: SequenceState) -> bool:
+        """Whether the pool and the host could hold it and those running, all at their limits."""
+        pages = sum(self._pages_for(s.limit) for s in (*self.running, sequence))
+        return pages <= self.pages.capacity
+
+    def _find(self, sequence: SequenceState) -> Match:
+        if not self._reuses(sequence):
+            return Match(None, (), "reuse is off")
+        return self.prefixes.find(sequence.prompt.converted, sequence.proposer.uses_drafter)
 
     def _reserve(self, sequence: SequenceState, tokens: int) -> bool:
         """Give it pages for this many tokens. False if it is parked instead."""
@@ -237,14 +305,6 @@ class Scheduler:
         if sequence.pages:
             self.pages.pin(sequence.pages)
             self._storage.map_pages(sequence.slot, 0, [page.physical for page in sequence.pages])
-
-    def _may_pass(self, sequence: SequenceState, match: Match, prefilling: SequenceState) -> bool:
-        """Whether `sequence` is short enough, and has room, to go ahead of a long prefill."""
-        unread = len(sequence.tokens) - 1 - len(match.pages) * self.limits.page_tokens
-        pages = self._pages_needed(sequence, match.pages) + self._pages_needed(
-            prefilling, prefilling.pages
-        )
-        return unread <= self.limits.chunk_tokens and pages <= self.pages.room
 
     def _pages_needed(self, sequence: SequenceState, pages: Iterable[Page]) -> int:
         """How many more pages must be pinned for its tokens and one round, if it has `pages`."""

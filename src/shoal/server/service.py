@@ -26,6 +26,7 @@ from shoal.server.prefill_log import PrefillLog
 from shoal.server.replay import Place, Replay
 from shoal.server.stored import ResponseStore
 from shoal.server.worker import Worker
+from shoal.token_ids import TokenIds
 
 if TYPE_CHECKING:
     from shoal.engine.engine import Engine
@@ -162,10 +163,10 @@ class Service:
 
     def _encode(self, job: Job, cancel: threading.Event) -> Encoded:
         job = self.defaults.applied_to(job)
-        prompt = self._preparer.encode(job, cancel)
-        if job.messages is None:
-            return Encoded(job, prompt, None)
-        return Encoded(job, *self.replay.restore(prompt, job.turns))
+        prompt, place = self._preparer.encode(job, cancel), None
+        if job.messages is not None:
+            prompt, place = self.replay.restore(prompt, job.turns)
+        return Encoded(job, TokenIds.of(prompt), place)
 
     def _encode_all(self, jobs: Sequence[Job], cancel: threading.Event) -> list[Encoded]:
         encoded, tokens = [], 0

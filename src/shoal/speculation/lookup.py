@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import cycle, islice
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shoal.core import MAX_DRAFTS
 from shoal.speculation.acceptance import AcceptanceEstimator
+from shoal.token_ids import token_array
 
 LENGTHS = (8, 3, 1)  # of the n-grams that are indexed
 
 _MIN_SLOTS = 2**13
 _MULTIPLIER = 0x9E3779B1
+_LONG_PROMPT = 2**14  # tokens, from which indexing takes longer than starting a thread
 
 
 class NgramIndex:
@@ -29,10 +33,19 @@ class NgramIndex:
     _multiplier: int
 
     def __init__(self, tokens: Sequence[int]) -> None:
-        self._build(tokens)
+        """A long text is indexed on a thread, while the device reads the prompt."""
+        text = token_array(tokens)
+        self._building: Future[None] | None = None
+        if len(text) < _LONG_PROMPT:
+            self._build(text)
+        else:
+            thread = ThreadPoolExecutor(1, "lookup index")
+            self._building = thread.submit(self._build, text)
+            thread.shutdown(wait=False)
 
     @property
     def nbytes(self) -> int:
+        self._wait()
         return sum(table.nbytes for _, _, table in self._tables)
 
     def extend(self, tokens: Sequence[int]) -> list[int]:
@@ -40,9 +53,10 @@ class NgramIndex:
 
         Returns, for each length, the position after an earlier occurrence of the last n-gram, or 0.
         """
+        self._wait()
         end = len(tokens)
         if 3 * end > 2 * self._mask:
-            self._build(tokens[:-1])
+            self._build(token_array(tokens)[:-1])
         mask, multiplier, hashes, found = self._mask, self._multiplier, self._hashes, []
         new = range(self._length, end)
         for i, (length, leaving, table) in enumerate(self._tables):
@@ -56,13 +70,18 @@ class NgramIndex:
         self._length = end
         return found
 
-    def _build(self, tokens: Sequence[int]) -> None:
+    def _wait(self) -> None:
+        if self._building:
+            self._building.result()
+            self._building = None
+
+    def _build(self, tokens: NDArray[np.int32]) -> None:
         self._length = count = len(tokens)
         slots = max(1 << (2 * count - 1).bit_length(), _MIN_SLOTS)
         self._mask, self._multiplier = slots - 1, _MULTIPLIER % slots
         self._tables: list[tuple[int, int, memoryview]] = []
         self._hashes: list[int] = []
-        text = np.fromiter(tokens, np.uint32, count)
+        text = tokens.view(np.uint32)
         following = np.arange(1, count + 1, dtype=np.int32)
         for length in LENGTHS:
             hashes = text.copy()
@@ -70,7 +89,7 @@ class NgramIndex:
                 hashes[back:] += text[:-back] * np.uint32(pow(self._multiplier, back, slots))
             hashes &= self._mask
             table = np.zeros(slots, np.int32)
-            np.maximum.at(table, hashes, following)
+            table[hashes] = following  # where a slot repeats, the last position stays
             # A memoryview gives plain integers, several times faster than NumPy's indexing.
             self._tables.append((length, pow(self._multiplier, length, slots), table.data))
             self._hashes.append(int(hashes[-1]) if count else 0)

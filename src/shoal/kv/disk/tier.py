@@ -22,6 +22,7 @@ from shoal.kv.disk.entries import Entry, EntryBlocks, HashChain
 from shoal.kv.disk.folder import BlockBytes, CacheFolder
 from shoal.kv.prefix.index import Match, Prefix, PrefixIndex
 from shoal.kv.prefix.pages import Storage
+from shoal.token_ids import token_array
 
 _READERS = 6
 _KEPT_AT_CLOSE = 8  # the ends of the prompt and the reply, for four conversations
@@ -106,7 +107,7 @@ class DiskTier:
         `idle` says that the caller has nothing else to do, so this may block briefly.
         """
         if not self._search or self._search.prompt is not prompt:
-            tokens = np.array(prompt, np.int32)
+            tokens = token_array(prompt)
             self._search = _Search(prompt, tokens, (len(prompt) - 1) // self._page_tokens)
         search = self._search
         if search.arriving:

@@ -62,7 +62,7 @@ class PrefixIndex:
 
         `drafter` says that the request needs the drafter's rings too.
         """
-        tokens, size = np.array(prompt, np.int32), self.page_tokens
+        tokens, size = np.asarray(prompt, np.int32), self.page_tokens
         needs_snapshot = self._storage.ring_blocks(1, drafter) > 0
         best, usable, agreed, differs = None, 0, 0, False
         for prefix, common in self._common_lengths(tokens).items():

@@ -10,6 +10,9 @@ from itertools import islice
 from typing import Protocol
 
 _BATCH_PAGES = 12  # pages are evicted this many at a time, so that copies are few and large
+# Pages are loaded this many at a time. Those evicted for the next batch then take the blocks that
+# the last one left, and no fresh RAM has to be pinned for them while streams wait.
+_SWAP_PAGES = 96
 
 
 class Storage(Protocol):
@@ -150,7 +153,7 @@ class PageAllocator:
             self._idle.pop(page, None)
         on_host = [page for page in pages if page.physical < 0]
         while on_host:
-            physical = self._take_physical(len(on_host))
+            physical = self._take_physical(min(len(on_host), _SWAP_PAGES))
             batch, on_host = on_host[: len(physical)], on_host[len(physical) :]
             blocks = [page.block for page in batch]
             self._storage.load_pages(physical, blocks)
