@@ -1,11 +1,13 @@
 """What the operator's flags change: who may call, defaults, the model's name, and unloading."""
 
+import gc
 import threading
 import weakref
+from types import SimpleNamespace
 
 import pytest
 
-from shoal import SamplingParams
+from shoal import SamplingParams, Settings
 from shoal.errors import ShoalError
 from shoal.server import worker
 from shoal.server.service import Defaults
@@ -111,6 +113,23 @@ def test_a_limit_of_minus_one_lifts_the_default_and_replies_carry_the_name(tuned
 
 def is_loaded(server):
     return server.http.get("/status").json()["loaded"]
+
+
+def test_collections_skip_what_a_server_loaded_until_it_is_unloaded():
+    class Engine:
+        pages_total, context = 1, 512
+
+    llm = SimpleNamespace(engine=Engine(), settings=Settings("model"))
+    llm.close = lambda: delattr(llm, "engine")
+    llm.engine.cycle, engine, held = llm.engine, weakref.ref(llm.engine), worker.Worker(llm)
+    try:
+        held.own_process()
+        assert not any(each is engine() for each in gc.get_objects())
+        held._unload()
+        held._loader.shutdown()
+        assert engine() is None
+    finally:
+        gc.unfreeze()
 
 
 def test_an_idle_model_is_freed_and_the_next_request_loads_it_again(serve, monkeypatch):

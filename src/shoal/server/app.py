@@ -147,6 +147,7 @@ class Server(uvicorn.Server):
         try:
             self._listening.wait()
             with loading as service:
+                service.worker.own_process()
                 self._state.service = service
                 self._loop.call_soon_threadsafe(self._start_serving)
                 while thread.is_alive():

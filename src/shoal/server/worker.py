@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import gc
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
@@ -21,7 +21,7 @@ _SHUTTING_DOWN = "The server is shutting down. Try again when it is back."
 class Worker:
     """With `idle_unload_s`, the model is closed once no request has needed it for that long.
 
-    Its methods are for the event loop's thread, except `close`.
+    Its methods are for the event loop's thread, except `own_process` and `close`.
     """
 
     def __init__(self, llm: LLM, idle_unload_s: float | None = None) -> None:
@@ -36,6 +36,7 @@ class Worker:
         self._loader_task: Future[None] | None = None
         self._loading: asyncio.Future[None] | None = None
         self._stopped = False
+        self._collect: Callable[[], object] = gc.collect  # after a load or an unload
 
     @property
     def requests(self) -> Sequence[Request]:
@@ -48,6 +49,11 @@ class Worker:
 
     def memory(self) -> dict[str, int]:
         return llm.engine.memory() if (llm := self.llm) else {}
+
+    def own_process(self) -> None:
+        """Keep garbage collections short from now on, by a setting that is the whole process's."""
+        self._collect = _freeze_survivors
+        self._collect()
 
     def start(self) -> None:
         """Count the idle time from now."""
@@ -121,7 +127,7 @@ class Worker:
     def _unload(self) -> None:
         llm, self.llm = self.llm, None
         assert llm is not None
-        self._loader_task = self._loader.submit(_close, llm)
+        self._loader_task = self._loader.submit(_close, llm, self._collect)
 
     def _start_loading(self) -> asyncio.Future[None]:
         loop = asyncio.get_running_loop()
@@ -143,6 +149,7 @@ class Worker:
             # Most likely another program has the card's memory now. The next request tries again.
             log.error("It did not load. %s", error, exc_info=not isinstance(error, ShoalError))
             return ApiError(503, f"The model was unloaded while idle, and cannot load now. {error}")
+        self._collect()
         log.info("Loaded in %.1f s.", time.monotonic() - started_s)
         return llm
 
@@ -157,7 +164,17 @@ class Worker:
             loading.set_exception(outcome)
 
 
-def _close(llm: LLM) -> None:
-    llm.close()
+def _freeze_survivors() -> None:
+    """Collect all garbage now, and leave what survives out of collections until the next call.
+
+    A full collection stops every thread while it walks the objects of PyTorch and the model.
+    """
+    gc.unfreeze()
     gc.collect()
+    gc.freeze()
+
+
+def _close(llm: LLM, collect: Callable[[], object]) -> None:
+    llm.close()
+    collect()
     log.info("Unloaded the model, which was idle. The next request will load it again.")
