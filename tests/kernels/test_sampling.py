@@ -1,8 +1,19 @@
+import math
+import random
+from bisect import bisect
+
 import pytest
 import torch
 
 from shoal.config import SamplingParams
+from shoal.engine import rounds
+from shoal.engine.ahead import NextSpan, NextSpansBuffers
+from shoal.engine.rounds import RoundShape, Span
 from shoal.engine.sampler import Sampler
+from shoal.kernels.sampling.state import SampledTokens
+from shoal.speculation.acceptance import AcceptanceEstimator
+from shoal.speculation.blocks import DraftRule
+from shoal.speculation.costs import best_length
 from tests.kernels.support import DEVICE, GPU, batch_of, cuda, randn, reference
 
 VOCAB, ROWS = (100_352, 60) if GPU else (5000, 4)
@@ -85,3 +96,66 @@ def test_the_agreeing_prefix_is_accepted_and_the_next_block_starts_after_it(ops)
     assert blocks.depths.tolist() == [0, 1, 2] * 4
     assert blocks.spans[:3].tolist() == [[0, 3, 13, 2], [3, 3, 1, 0], [6, 3, 9, 1]]
     assert blocks.spans[3, 1] == 0
+
+
+def hosts_drafts(block, rule, estimator):
+    if not rule.chances:
+        return block.tokens[: rule.most]
+    buckets = [bisect(rule.edges, p) + 8 * (i > 0) for i, p in enumerate(block.logprobs)]
+    return block.tokens[: best_length(estimator.survival(buckets[: rule.most]), rule.seconds)[0]]
+
+
+@pytest.mark.parametrize("ops", [cuda, reference], ids=["cuda", "reference"])
+def test_the_device_describes_the_next_round_as_the_host_would_have(ops):
+    def on_device(values):
+        return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+    def sampled(count, broken):
+        logprobs = [
+            rng.choice([math.nan, -math.inf]) if rng.random() < broken else -rng.expovariate(2)
+            for _ in range(count)
+        ]
+        ids = on_device(rng.choices(range(VOCAB), k=count))
+        return SampledTokens(ids, torch.tensor(logprobs, device=DEVICE))
+
+    rng, buffers, seen = random.Random(0), NextSpansBuffers(8, DEVICE), set()
+    for _ in range(400 if GPU else 40):
+        slots, block = rng.sample(range(8), rng.randint(1, 5)), rng.choice([0, 4, 16])
+        spans = [Span(slot, rng.randrange(9999), [0] * rng.randint(1, 6)) for slot in slots]
+        last, lengths = RoundShape(32, 8, True, block), [len(span.tokens) for span in spans]
+        accepted = on_device([rng.randrange(n) for n in lengths] + [0] * (8 - len(spans)))
+        guesses = sampled(8 * block, 0.05) if block else None
+        packed = rounds.pack(accepted, sampled(32, 0.04), guesses, None)
+        outcomes = rounds.unpack(packed.cpu().numpy(), last, lengths)
+
+        estimator = AcceptanceEstimator([rng.random() ** 0.3 for _ in range(16)])
+        seconds = [1 + n * rng.choice([0, 0.1]) for n in range(16)]
+        most = max(block - 1, 0)
+        adaptive = DraftRule(most, chances=estimator.chances(), seconds=seconds)
+        rules = [DraftRule(), DraftRule(min(most, 5)), adaptive, adaptive]
+        sources = sorted(rng.sample(range(len(spans)), rng.randint(1, len(spans))))
+        following = [NextSpan(source, rng.choice(rules)) for source in sources]
+        shape = RoundShape(len(sources) + rng.choice([0, 3, 40]), len(sources) + rng.randrange(3))
+
+        expected, spare = [], shape.rows - sum(outcomes[source].finite for source in sources)
+        for source, rule in following:
+            (slot, start, _), outcome = spans[source], outcomes[source]
+            drafts = hosts_drafts(outcome.block, rule, estimator)
+            seen.add("broken" if not outcome.finite else "cut" if drafts[spare:] else len(drafts))
+            if outcome.finite:
+                tokens = [outcome.tokens[-1], *drafts[:spare]]
+                spare -= len(tokens) - 1
+                expected.append(Span(slot, start + len(outcome.tokens), tokens))
+            else:
+                expected.append(Span(0, 0, []))
+
+        words = on_device(rounds.describe(spans, last.rows, last.sequences) + [7] * 128)
+        wanted, found_lengths = buffers.write(following)
+        batch = shape.batch(words[: shape.words])  # over the last round's, as in a graph's inputs
+        ops.next_round(rounds.finished(last, words, packed), wanted, batch)
+        hosts = shape.batch(on_device(rounds.describe(expected, shape.rows, shape.sequences)))
+        hosts.spans[hosts.spans[:, 1] == 0] = 0
+        for part in ("tokens", "positions", "slots", "depths", "spans"):
+            assert getattr(batch, part).tolist() == getattr(hosts, part).tolist(), part
+        assert found_lengths() == [len(span.tokens) for span in expected]
+    assert {"broken", "cut", 0, 2, 5, 8} <= seen

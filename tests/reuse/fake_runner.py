@@ -7,7 +7,7 @@ import numpy as np
 
 from shoal.core import DraftBlock, ExpertTraffic
 from shoal.engine.engine import Engine
-from shoal.engine.rounds import Outcome, RoundShape
+from shoal.engine.rounds import Outcome, RoundShape, Span
 from shoal.kv.config import CacheConfig
 from shoal.speculation.speculator import Speculator
 
@@ -110,7 +110,7 @@ class FakeRunner:
         self.layers_left, rings[:] = LAYERS, self._before[1]
         self.prefilled.append((span.start, span.start + len(span.tokens)))
         self.drafting[span.slot] = encodes
-        self._run(span, encodes, checks_drafter=encodes)
+        self._run(span, encodes, checks_drafter=encodes, read=span.start)
         first = span.start // PAGE
         self.storage.quantise_pages(
             span.slot, first, (span.start + len(span.tokens)) // PAGE - first
@@ -127,24 +127,37 @@ class FakeRunner:
         return RoundShape(rows, sequences, encodes=drafts is not None)
 
     def start_round(self, spans, shape):
-        self._outcomes = []
-        for span in spans:
-            chosen = self._run(span, shape.encodes, self.drafting.get(span.slot, False))
-            right = [a == b for a, b in zip(span.tokens[1:], chosen, strict=False)]
-            new = chosen[: 1 + [*right, False].index(False)]
-            self._outcomes.append(Outcome(new, [0.0] * len(new), DraftBlock()))
+        self._in_flight = [self._round(spans, shape)]
+
+    def start_next_round(self, spans, shape):
+        [(last, outcomes)], following = self._in_flight, []
+        for source, _ in spans:
+            (slot, start, _), new = last[source], outcomes[source].tokens
+            following.append(Span(slot, start + len(new), new[-1:]))
+        self._in_flight.append(self._round(following, shape, behind=last))
 
     def clear_nonfinite(self):
         pass
 
     def finish_round(self):
-        return self._outcomes
+        return self._in_flight.pop(0)[1]
 
-    def _run(self, span, encodes, checks_drafter):
+    def _round(self, spans, shape, behind=()):
+        """The pages that the round `behind` it filled are not quantised yet."""
+        outcomes, read = [], {span.slot: span.start for span in (*spans, *behind)}
+        for span in spans:
+            drafting = self.drafting.get(span.slot, False)
+            chosen = self._run(span, shape.encodes, drafting, read[span.slot])
+            right = [a == b for a, b in zip(span.tokens[1:], chosen, strict=False)]
+            new = chosen[: 1 + [*right, False].index(False)]
+            outcomes.append(Outcome(new, [0.0] * len(new), DraftBlock(), verified=len(right)))
+        return spans, outcomes
+
+    def _run(self, span, encodes, checks_drafter, read):
         (slot, start, tokens), storage = span, self.storage
         positions = np.arange(start + len(tokens))
         where = storage.table[slot, positions // PAGE] * PAGE + positions % PAGE
-        cold, hot = start // PAGE * PAGE, storage.hot[slot].ravel()
+        cold, hot = read // PAGE * PAGE, storage.hot[slot].ravel()
         past = np.concatenate([storage.pool.ravel()[where[:cold]], hot[cold:start]])
         for ring in storage.kept_rings(checks_drafter):
             assert np.array_equal(storage.rings[ring, slot, _window(start)], past[-WINDOW:])

@@ -2,7 +2,7 @@ from statistics import mean
 
 import pytest
 
-from shoal.core import NoDrafts
+from shoal.core import DraftBlock, NoDrafts
 from shoal.speculation.costs import CostModel, RoundCost
 from tests.speculation.simulation import (
     BLOCK,
@@ -67,6 +67,20 @@ def test_retries_of_an_expensive_drafter_come_to_take_under_1_percent_of_the_tim
     run = simulate(auto(lookup=False), distinct(3000), steady(0.2), device)
     later = run.wanted[1000:]  # before these, a pairing in doubt is retried more often
     assert 0 < 25 * sum(map(bool, later)) < 0.01 * len(later) * device(1, 0)
+
+
+def test_a_batch_retries_a_useless_drafter_together():
+    speculator, joined, passes = auto(lookup=False), [], 0
+    for step in range(1200):
+        if step < 72 and step % 9 == 0:
+            joined.append((speculator.proposer([0]), [0]))
+        wanted = max(proposer.wanted for proposer, _ in joined)
+        passes += step >= 560 and wanted > 0
+        for proposer, tokens in joined:
+            tokens.append(step)
+            speculator.check_pairing(proposer, step, -5, greedy=False)
+            proposer.propose(tokens, DraftBlock([-1] * wanted, [-5.0] * wanted), 0, 0)
+    assert 9 <= passes <= 20  # each of the eight alone would retry 10 times
 
 
 def test_a_short_block_is_asked_for_where_a_long_one_is_never_used():

@@ -37,6 +37,8 @@ _NAMED_TUPLES = {
 class BroadcastExecutor(Executor):
     """Sends each call to the other ranks, then makes it on this one."""
 
+    queues_rounds = False  # every rank takes a round's tokens from rank 0, so they cannot differ
+
     def __init__(self, runner: Runner, watchdog: Watchdog) -> None:
         super().__init__(runner)
         self._watchdog = watchdog

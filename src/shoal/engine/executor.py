@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from shoal.config import SamplingParams
 from shoal.core import TokenLogprobs
+from shoal.engine.ahead import NextSpan
 from shoal.engine.rounds import Outcome, RoundShape, Span
 from shoal.engine.runner import Runner
 
@@ -37,6 +38,7 @@ class Executor:
     """Runs passes on one `Runner`. The scheduler's page copies go to `storage`."""
 
     chunks_ahead = 0  # whole chunks that may be left running while the next is launched
+    queues_rounds = True  # whether `start_next_round` may be called
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner  # the one that samples
@@ -91,8 +93,12 @@ class Executor:
         """Launch a round, without waiting for it."""
         self.runner.start_round(spans, shape)
 
+    def start_next_round(self, spans: Sequence[NextSpan], shape: RoundShape) -> None:
+        """Launch a round behind the one in flight, before that has been read."""
+        self.runner.start_next_round(spans, shape)
+
     def finish_round(self) -> list[Outcome]:
-        """Wait for the round, and give each span's outcome."""
+        """Wait for the older round in flight, and give each span's outcome."""
         return self.runner.finish_round()
 
     def clear_nonfinite(self) -> None:

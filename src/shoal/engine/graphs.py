@@ -20,10 +20,13 @@ MAX_GRAPHS = 40  # of one function. Each takes GPU memory, which the plan must b
 
 Shape = TypeVar("Shape", bound=Hashable)
 
+Describe = Callable[[Tensor, Tensor, Tensor], None]
+"""Queues work that reads a run's inputs and outputs, and writes the next run's inputs."""
+
 
 class _Captured(NamedTuple):
     graph: torch.cuda.CUDAGraph
-    outputs: NDArray[np.int32]
+    outputs: int  # how many words it writes
 
 
 class Direct(Generic[Shape]):
@@ -31,15 +34,30 @@ class Direct(Generic[Shape]):
 
     def __init__(self, function: Callable[[Shape, Tensor], Tensor], device: torch.device) -> None:
         self._function, self._device = function, device
+        self._inputs: Tensor
         self._outputs: NDArray[np.int32]
 
     def start(self, shape: Shape, inputs: Sequence[int] | NDArray[np.int32]) -> None:
-        packed = torch.tensor(inputs, dtype=torch.int32, device=self._device)
-        self._outputs = self._function(shape, packed).cpu().numpy()
+        self._call(shape, torch.tensor(inputs, dtype=torch.int32, device=self._device))
+
+    def start_next(
+        self, shape: Shape, size: int, describe: Describe
+    ) -> Callable[[], NDArray[np.int32]]:
+        """Queue a run behind the last, with `size` inputs that the device works out.
+
+        Gives the last run's `wait`, which must be called before another run is queued.
+        """
+        outputs, inputs = self._outputs, self._inputs.new_zeros(size)
+        describe(self._inputs, torch.from_numpy(outputs).to(self._device), inputs)
+        self._call(shape, inputs)
+        return lambda: outputs
 
     def wait(self) -> NDArray[np.int32]:
         """The outputs, valid until the next start."""
         return self._outputs
+
+    def _call(self, shape: Shape, inputs: Tensor) -> None:
+        self._inputs, self._outputs = inputs, self._function(shape, inputs).cpu().numpy()
 
 
 class Graphs(Direct[Shape]):
@@ -54,18 +72,43 @@ class Graphs(Direct[Shape]):
         self._workspace, self._done = workspace, torch.cuda.Event()
         self._inputs, self._host_inputs = shared_words(max_ints, device)
         self._results, self._host_results = shared_words(max_ints, device)
+        # A run's results move here before the run that was queued behind it overwrites them.
+        self._kept, self._host_kept = shared_words(max_ints, device)
+        self._was_kept = torch.cuda.Event()
 
     def start(self, shape: Shape, inputs: Sequence[int] | NDArray[np.int32]) -> None:
-        captured = self._graphs.pop(shape, None) or self._capture(shape, len(inputs))
-        self._graphs[shape] = captured  # reinserted, so the dict is in LRU order
+        captured = self._graph_of(shape, len(inputs))
         self._host_inputs[: len(inputs)] = inputs
-        captured.graph.replay()
-        self._done.record()
-        self._outputs = captured.outputs
+        self._replay(captured)
+
+    def start_next(
+        self, shape: Shape, size: int, describe: Describe
+    ) -> Callable[[], NDArray[np.int32]]:
+        captured, count = self._graph_of(shape, size), len(self._outputs)
+        torch.add(self._results[:count], 0, out=self._kept[:count])
+        describe(self._inputs, self._results, self._inputs[:size])
+        self._was_kept.record()
+        self._replay(captured)
+
+        def wait() -> NDArray[np.int32]:
+            self._was_kept.synchronize()
+            return self._host_kept[:count]
+
+        return wait
 
     def wait(self) -> NDArray[np.int32]:
         self._done.synchronize()
         return self._outputs
+
+    def _graph_of(self, shape: Shape, size: int) -> _Captured:
+        captured = self._graphs.pop(shape, None) or self._capture(shape, size)
+        self._graphs[shape] = captured  # reinserted, so the dict is in LRU order
+        return captured
+
+    def _replay(self, captured: _Captured) -> None:
+        captured.graph.replay()
+        self._done.record()
+        self._outputs = self._host_results[: captured.outputs]
 
     def _capture(self, shape: Shape, size: int) -> _Captured:
         graph = torch.cuda.CUDAGraph()
@@ -80,7 +123,7 @@ class Graphs(Direct[Shape]):
                 graph.capture_end()
         if len(self._graphs) >= MAX_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
-        return _Captured(graph, self._host_results[: len(results)])
+        return _Captured(graph, len(results))
 
 
 def read_later(words: Tensor) -> Callable[[], NDArray[np.int32]]:

@@ -2,6 +2,8 @@
 
 A round is one forward pass over every decoding sequence's last token and its drafts. Each step
 collects the round in flight, prefills at most one chunk of a prompt, and launches the next round.
+Where there is no prompt to read, and the device can work the next round out for itself, that round
+is launched first: see `ahead.py`.
 """
 
 from __future__ import annotations
@@ -10,13 +12,24 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from shoal.core import PAGE_TOKENS, FinishReason, Request, TokenLogprobs, Update, check_tokens
+from shoal.core import (
+    MAX_SPAN_ROWS,
+    PAGE_TOKENS,
+    FinishReason,
+    Request,
+    TokenLogprobs,
+    Update,
+    check_tokens,
+)
+from shoal.engine import ahead
+from shoal.engine.ahead import NextSpan
 from shoal.engine.device import out_of_memory, ran_out_of_memory
 from shoal.engine.executor import Executor, PrefillChunk
-from shoal.engine.rounds import Outcome, Span, kinds_of
+from shoal.engine.rounds import Outcome, RoundShape, Span, kinds_of
 from shoal.engine.scheduler import Scheduler, SequenceState
 from shoal.errors import BrokenModelError, ShoalError
 from shoal.kv.config import EXACT_TOKENS
@@ -58,6 +71,17 @@ class _LeftRunning(NamedTuple):
     prefix: Prefix | None  # that was saved after it
 
 
+@dataclass
+class _Round:
+    """A round that has been launched, and not read."""
+
+    sequences: list[SequenceState]
+    most_rows: list[int]  # of each; the device may have chosen fewer
+    shape: RoundShape
+    launched_at: float | None  # None if its time will include other work
+    whole: bool = True  # False if the device has left a sequence out, after a NaN
+
+
 class Loop:
     """Has the executor run the chunks and rounds that the scheduler picks, and collects updates."""
 
@@ -72,11 +96,11 @@ class Loop:
         self._pacer, self._kv = Pacer(), executor.runner.capacity.kv
         self._pattern = self._kv.pattern
         self._paused: SequenceState | None = None  # its chunk has stopped between two layers
-        self._in_flight: list[SequenceState] = []  # those of the round that has been launched
+        self._in_flight: deque[_Round] = deque()  # between steps, one at most
+        self._read_at = 0.0  # when the last round was read
         self._ahead: deque[_LeftRunning] = deque()  # all of one sequence, the oldest first
         # For each runner, the traffic that requests' stats already count.
         self._charged = [runner.expert_traffic for runner in executor.runners]
-        self._cost: RoundCost | None = None  # of that round; `seconds` is its start until it ends
         # True during `advance`. An exception leaves it set, so that half-written state never
         # reaches the prefix cache.
         self.mid_step = False
@@ -107,14 +131,22 @@ class Loop:
     def drain(self) -> None:
         """Wait for the passes in flight. A round's tokens are dropped."""
         self._catch_up()
-        if self._in_flight:
-            self._in_flight = []
+        while self._in_flight:
+            self._in_flight.popleft()
             self._executor.finish_round()
 
     def advance(self) -> None:
-        """One step. The GPU idles between two rounds, so what can wait is done after the launch."""
+        """One step. The GPU may be idle until the launch, so what can wait is done after it."""
         was_interrupted, self.mid_step = self.mid_step, True
+        self._start_round_ahead()
         cost = self._finish_round()
+        if not self._in_flight:
+            self._admit_and_launch()
+        if cost:
+            self._speculator.observe(cost)
+        self.mid_step = was_interrupted
+
+    def _admit_and_launch(self) -> None:
         while sequence := self._scheduler.admit():
             self._pacer.restart()
             sequence.started_at = time.perf_counter() - sequence.disk_s
@@ -128,9 +160,6 @@ class Loop:
             self._prefill_and_start_round(*chunk)
         else:
             self._start_round(timed=True)
-        if cost:
-            self._speculator.observe(cost)
-        self.mid_step = was_interrupted
 
     def _next_chunk(self, sequence: SequenceState, end: int) -> PrefillChunk:
         request, start, tokens = sequence.request, sequence.cached, sequence.tokens
@@ -230,7 +259,6 @@ class Loop:
     def _start_round(self, timed: bool) -> None:
         """`timed` is False when prefill work is queued ahead, which would add to its time."""
         began, rows, spans, sequences = time.perf_counter(), 0, [], []
-        drafts, alternatives = None, False
         for sequence in self._scheduler.next_round():
             if sequence.request.constraint is None or self._constrain(sequence, rows):
                 spans.append(
@@ -238,21 +266,71 @@ class Loop:
                 )
                 sequences.append(sequence)
                 rows += 1 + len(sequence.drafts)
-                alternatives |= bool(sequence.params.logprobs)
-                if sequence.proposer.uses_drafter:
-                    drafts = max(drafts or 0, sequence.proposer.wanted)
         if not sequences:
             return
-        modes = kinds_of(spans, self._pattern)
-        shape = self._executor.runner.shape(rows, len(spans), drafts, alternatives, modes)
+        shape = self._shape(sequences, rows, spans)
         try:
             self._executor.start_round(spans, shape)
         except (RuntimeError, MemoryError) as error:  # a shape's first round may allocate
             self._fail_for_memory(sequences, "decoding", error)
             return
-        self._in_flight, longest = sequences, max(span.start for span in spans)
-        cost = RoundCost(len(spans), rows, max(shape.block - 1, 0), longest, began)
-        self._cost = cost if timed else None
+        lengths = [len(span.tokens) for span in spans]
+        self._in_flight.append(_Round(sequences, lengths, shape, began if timed else None))
+
+    def _start_round_ahead(self) -> None:
+        """Launch the round after the one in flight, if nothing in it waits for the host."""
+        began, spans = time.perf_counter(), self._next_spans()
+        if not spans:
+            return
+        [last] = self._in_flight
+        sequences = [last.sequences[span.source] for span in spans]
+        lengths = [1 + span.rule.most for span in spans]
+        reaches = [last.most_rows[span.source] + n for span, n in zip(spans, lengths, strict=True)]
+        # Every position that it may write, from just after the first row of the round in flight.
+        possible = []
+        for sequence, reach in zip(sequences, reaches, strict=True):
+            if reach > min(MAX_SPAN_ROWS, sequence.limit - len(sequence.tokens)):
+                return
+            possible.append(Span(sequence.slot, sequence.cached + 1, range(reach - 1)))
+        if not self._scheduler.reserve_all(sequences, [s.start + len(s.tokens) for s in possible]):
+            return
+        shape = self._shape(sequences, ahead.rows_for(spans), possible)
+        try:
+            self._executor.start_next_round(spans, shape)
+        except (RuntimeError, MemoryError) as error:
+            self._fail_for_memory(sequences, "decoding", error)
+            return
+        self._in_flight.append(_Round(sequences, lengths, shape, began))
+
+    def _next_spans(self) -> list[NextSpan]:
+        """What goes on from the round in flight, or nothing if the host must read that first."""
+        if len(self._in_flight) != 1 or not self._executor.queues_rounds:
+            return []
+        [last], scheduler, spans = self._in_flight, self._scheduler, []
+        running = scheduler.running
+        if not last.whole or (scheduler.waiting and len(running) < scheduler.limits.slots):
+            return []
+        for source, sequence in enumerate(last.sequences):
+            if sequence.slot < 0:
+                continue
+            rule, request = self._speculator.rule(sequence.proposer), sequence.request
+            # A first token waits for nothing, not even for the capture of a graph.
+            if rule is None or request.constraint or not request.stats.rounds:
+                return []
+            rule = ahead.limited(rule, last.shape.block, len(running))
+            if rule.chances and not self._executor.runner.padding_is_cheap:
+                return []
+            spans.append(NextSpan(source, rule))
+        return spans if len(spans) == len(running) else []
+
+    def _shape(self, sequences: list[SequenceState], rows: int, spans: list[Span]) -> RoundShape:
+        drafts, alternatives = None, False
+        for sequence in sequences:
+            alternatives |= bool(sequence.params.logprobs)
+            if sequence.proposer.uses_drafter:
+                drafts = max(drafts or 0, sequence.proposer.wanted)
+        modes = kinds_of(spans, self._pattern)
+        return self._executor.runner.shape(rows, len(spans), drafts, alternatives, modes)
 
     def _constrain(self, sequence: SequenceState, first_row: int) -> bool:
         """Give each row the mask that the drafts before it imply. False if the request failed."""
@@ -273,22 +351,29 @@ class Loop:
         return True
 
     def _finish_round(self) -> RoundCost | None:
-        """Apply the round in flight, if there is one. Gives its cost if it was timed."""
+        """Apply the older round in flight, if there is one. Gives its cost if it was timed."""
         if not self._in_flight:
             return None
         outcomes, now = self._executor.finish_round(), time.perf_counter()
-        sequences, self._in_flight = self._in_flight, []
-        finite, fetch_s = True, self._charge_traffic(sequences)
-        for sequence, outcome in zip(sequences, outcomes, strict=True):
+        done, earlier, self._read_at = self._in_flight.popleft(), self._read_at, now
+        finite, fetch_s, rows, longest = True, self._charge_traffic(done.sequences), 0, 0
+        for sequence, outcome in zip(done.sequences, outcomes, strict=True):
             finite &= outcome.finite
-            if sequence.slot >= 0:  # not cancelled meanwhile
+            rows, longest = rows + 1 + outcome.verified, max(longest, sequence.cached)
+            if sequence.slot >= 0 and outcome.tokens:  # it has not ended meanwhile, and had rows
                 try:
                     self._extend(sequence, outcome, now)
                 except Exception as error:  # a constraint's or proposer's fault is its request's
                     self._fail(sequence, error)
         if not finite:
             self._executor.clear_nonfinite()
-        return self._cost and self._cost._replace(seconds=now - self._cost.seconds, fetch_s=fetch_s)
+            for following in self._in_flight:
+                following.whole = False
+        if done.launched_at is None or not done.whole:
+            return None
+        seconds = now - max(done.launched_at, earlier)
+        drafts = max(done.shape.block - 1, 0)
+        return RoundCost(len(outcomes), rows, drafts, longest, seconds, fetch_s)
 
     def _charge_traffic(self, sequences: list[SequenceState]) -> float:
         """Share out the experts fetched since the last call. Gives their seconds on the bus."""
@@ -310,7 +395,7 @@ class Loop:
     def _extend(self, sequence: SequenceState, outcome: Outcome, now: float) -> None:
         """Add a round's tokens to a sequence, then end it or choose its next drafts."""
         request, params, new = sequence.request, sequence.params, outcome.tokens
-        verified, accepted = len(sequence.drafts), len(new) - 1
+        verified, accepted = outcome.verified, len(new) - 1
         finish: FinishReason | None = None
         error = None
         if not outcome.finite:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from shoal.config import MAX_LOGPROBS
 from shoal.core import MAX_ROUND_ROWS, MAX_SPAN_ROWS, DraftBlock, ExpertTraffic, TokenLogprobs
 from shoal.kernels.batch import Batch
 from shoal.kernels.kv_quant.layout import ColdAttentionModes, SparsePattern
-from shoal.kernels.sampling.state import SampledTokens
+from shoal.kernels.sampling.state import FinishedRound, SampledTokens
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -41,6 +41,11 @@ class RoundShape(NamedTuple):
     alternatives: int = 0  # likeliest tokens to report for each row
     kinds: ColdAttentionModes = ColdAttentionModes()  # which cold-page attention kernels run
 
+    @property
+    def words(self) -> int:
+        """The length of its inputs."""
+        return Batch.words(self.rows, self.sequences)
+
     def batch(self, packed: Tensor) -> Batch:
         return Batch.over(packed, self.rows, min(self.rows, MAX_SPAN_ROWS))
 
@@ -48,11 +53,12 @@ class RoundShape(NamedTuple):
 class Outcome(NamedTuple):
     """What a round did for one sequence."""
 
-    tokens: list[int]  # the accepted drafts, then the target's own token
+    tokens: list[int]  # the accepted drafts, then the target's own token; none if it had no rows
     logprobs: list[float]
     block: DraftBlock  # the drafter's guesses for the next round
     alternatives: Sequence[tuple[tuple[int, float], ...]] = ()  # each token's, if asked for
     finite: bool = True  # False if any of its rows, even a rejected one, could not be sampled
+    verified: int = 0  # drafts that it had in the round
 
     def token_logprobs(self, alternatives: int) -> list[TokenLogprobs]:
         tops = self.alternatives or [()] * len(self.tokens)
@@ -113,12 +119,24 @@ def pack(
     return torch.cat([tensor.flatten().view(torch.int32) for tensor in tensors])
 
 
+def finished(shape: RoundShape, described: Tensor, packed: Tensor) -> FinishedRound:
+    """Views of a round's inputs, and of what `pack` made of its results."""
+    rows, blocks = shape.rows, shape.sequences * shape.block
+    sizes = [shape.sequences, rows, rows, blocks, blocks]
+    accepted, tokens, logprobs, guesses, confidences = packed[: sum(sizes)].split(sizes)
+    return FinishedRound(
+        described[Batch.words(rows, 0) : shape.words].view(-1, 4), accepted,
+        SampledTokens(tokens, logprobs.view(torch.float32)),
+        SampledTokens(guesses, confidences.view(torch.float32)) if blocks else None,
+    )  # fmt: skip
+
+
 def unpack_traffic(packed: NDArray[np.int32]) -> ExpertTraffic:
     return ExpertTraffic(*np.frombuffer(packed[-_TRAFFIC_INTS:].tobytes(), np.int64).tolist())
 
 
-def unpack(packed: NDArray[np.int32], shape: RoundShape, spans: Sequence[Span]) -> list[Outcome]:
-    """Split what `pack` made into each span's outcome."""
+def unpack(packed: NDArray[np.int32], shape: RoundShape, lengths: Iterable[int]) -> list[Outcome]:
+    """Split what `pack` made into the outcomes of spans with so many rows."""
     rows, block, top = shape.rows, shape.block, shape.alternatives
     blocks = shape.sequences * block
     integers, reals = packed.tolist(), packed.view(np.float32).tolist()
@@ -126,16 +144,17 @@ def unpack(packed: NDArray[np.int32], shape: RoundShape, spans: Sequence[Span]) 
     # In each part the log-probabilities follow all of the ids.
     row, draft = shape.sequences, shape.sequences + 2 * rows
     other, outcomes = draft + 2 * blocks, []
-    for span, accepted in zip(spans, integers, strict=False):
-        end, alternatives = row + accepted + 1, []
-        for ids in range(other, other + (accepted + 1) * top, top) if top else ():
+    for length, accepted in zip(lengths, integers, strict=False):
+        end, alternatives = row + min(accepted + 1, length), []
+        for ids in range(other, other + (end - row) * top, top) if top else ():
             values = reals[ids + rows * top : ids + (rows + 1) * top]
             alternatives.append(tuple(zip(integers[ids : ids + top], values, strict=True)))
         guesses = DraftBlock(  # a block's first row holds the newest token, and drafts nothing
             integers[draft + 1 : draft + block], reals[draft + blocks + 1 : draft + blocks + block]
         )
         logprobs = reals[row + rows : end + rows]
-        finite = math.isfinite(sum(reals[row + rows : row + rows + len(span.tokens)]))
-        outcomes.append(Outcome(integers[row:end], logprobs, guesses, alternatives, finite))
-        row, draft, other = row + len(span.tokens), draft + block, other + len(span.tokens) * top
+        finite = math.isfinite(sum(reals[row + rows : row + rows + length]))
+        new, verified = integers[row:end], max(length - 1, 0)
+        outcomes.append(Outcome(new, logprobs, guesses, alternatives, finite, verified))
+        row, draft, other = row + length, draft + block, other + length * top
     return outcomes

@@ -14,15 +14,16 @@ import torch
 from torch import Tensor
 
 from shoal.config import MAX_LOGPROBS
-from shoal.core import MAX_ROUND_ROWS, ExpertTraffic, TokenLogprobs
+from shoal.core import MAX_DRAFTS, MAX_ROUND_ROWS, ExpertTraffic, TokenLogprobs
 from shoal.engine import rounds
+from shoal.engine.ahead import NextSpan, NextSpansBuffers, limited
 from shoal.engine.graphs import Direct, Graphs, read_later
 from shoal.engine.rounds import Outcome, RoundShape, Span
 from shoal.engine.sampler import Sampler
 from shoal.engine.workspace import Workspace
 from shoal.kernels.batch import Activations, Batch
 from shoal.kernels.kv_quant.layout import ColdAttentionModes
-from shoal.kernels.sampling.state import SampledTokens
+from shoal.kernels.sampling.state import NextSpans, SampledTokens
 from shoal.kv.config import CacheConfig
 from shoal.kv.device.cache import KVCache
 from shoal.kv.device.calibration import CalibratingCache
@@ -32,6 +33,7 @@ from shoal.kv.prefix.storage import TensorStorage
 from shoal.models.dflash import DFlash
 from shoal.models.layers import ForwardState
 from shoal.models.target import Target
+from shoal.speculation.blocks import DraftRule
 
 if TYPE_CHECKING:
     import numpy as np
@@ -49,6 +51,14 @@ class TurnShape(NamedTuple):
 
     rows: int  # with padding
     encodes: bool  # whether the rows enter the drafter's context
+
+
+class _Launched(NamedTuple):
+    """A round that the host has not read."""
+
+    shape: RoundShape
+    lengths: Callable[[], list[int]]  # of its spans, once it has run
+    wait: Callable[[], NDArray[np.int32]]
 
 
 class Runner:
@@ -69,6 +79,7 @@ class Runner:
         self._greedy_slots = torch.full(
             (MAX_ROUND_ROWS,), self.sampler.greedy_slot, dtype=torch.int32, device=device
         )
+        self._next_spans = NextSpansBuffers(capacity.slots, device)
         self.launcher = Direct(self.round, device)
         self.turns: Graphs[TurnShape] | None = None
         self.in_workspace: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -86,17 +97,19 @@ class Runner:
         )
         # The kernels pad a turn with or without its graph, so that both give the same bits.
         self.pads_turns = self.ops.kv_type != torch.float32
+        # The kernels skip most of a dead row's work. The reference does all of it.
+        self.padding_is_cheap = device.type == "cuda"
         # In a causal drafter the first drafts do not depend on the block's length.
         self._shortens_blocks = drafter and all(layer.causal for layer in drafter.spec.body.layers)
         self._paused: ForwardState | None = None  # a chunk that stopped between two layers
         # Waits for the last whole chunk, and gives the words of its `_end_chunk`.
         self._chunk_result: Callable[[], NDArray[np.int32]]
-        self._in_flight: tuple[RoundShape, Sequence[Span]]
+        self._in_flight: list[_Launched] = []  # one round, or two
 
     def close(self) -> None:
         """Free the host store and the CUDA graphs, which would keep the weights alive."""
         self.storage.close()
-        del self.launcher, self.turns
+        del self.launcher, self.turns, self._in_flight, self._next_spans
         vars(self).pop("_chunk_result", None)
 
     def alone(self) -> Self:
@@ -161,7 +174,36 @@ class Runner:
 
     def start_round(self, spans: Sequence[Span], shape: RoundShape) -> None:
         self._launch_round(shape, rounds.describe(spans, shape.rows, shape.sequences))
-        self._in_flight = shape, spans
+        lengths = [len(span.tokens) for span in spans]
+        self._in_flight = [_Launched(shape, lambda: lengths, self.launcher.wait)]
+        self._update_pool(shape)
+
+    def start_next_round(self, spans: Sequence[NextSpan], shape: RoundShape) -> None:
+        """Queue a round behind the one in flight, from which it takes its tokens and positions."""
+        [last], (wanted, lengths) = self._in_flight, self._next_spans.write(spans)
+        describe = partial(self.describe_next, last.shape, shape, wanted)
+        last = last._replace(wait=self.launcher.start_next(shape, shape.words, describe))
+        self._in_flight = [last, _Launched(shape, lengths, self.launcher.wait)]
+        self._update_pool(shape)
+
+    @torch.inference_mode()
+    def describe_next(
+        self, last: RoundShape, shape: RoundShape, wanted: NextSpans, described: Tensor,
+        results: Tensor, out: Tensor,
+    ) -> None:  # fmt: skip
+        self.ops.next_round(rounds.finished(last, described, results), wanted, shape.batch(out))
+
+    def rehearse_next_round(
+        self, shape: RoundShape, spans: int, described: Tensor, results: Tensor
+    ) -> None:
+        """Describe a round that would follow this one, to compile or check that kernel."""
+        rule = limited(DraftRule(MAX_DRAFTS), shape.block, max(spans, 1))
+        wanted, _ = self._next_spans.write([NextSpan(source, rule) for source in range(spans)])
+        self.describe_next(shape, shape, wanted, described, results, torch.zeros_like(described))
+        if self.device.type == "cuda":  # before the buffer is written again
+            torch.cuda.current_stream(self.device).synchronize()
+
+    def _update_pool(self, shape: RoundShape) -> None:
         if any(shape.kinds):
             with torch.inference_mode():
                 self.cache.full.cold.update_pool()
@@ -170,10 +212,14 @@ class Runner:
         self.launcher.start(shape, described)
 
     def finish_round(self) -> list[Outcome]:
-        packed = self.launcher.wait()
+        """Wait for the older round in flight."""
+        shape, lengths, wait = self._in_flight[0]
+        packed = wait()
         if self.expert_cache:
             self.expert_traffic = rounds.unpack_traffic(packed)
-        return rounds.unpack(packed, *self._in_flight)
+        outcomes = rounds.unpack(packed, shape, lengths())
+        del self._in_flight[0]  # last, so that an interrupted call can be made again
+        return outcomes
 
     @torch.inference_mode()
     def prefill(

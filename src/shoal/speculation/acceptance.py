@@ -9,7 +9,7 @@ _BUCKET_DECAY = 1 - 1 / 128  # multiplies a bucket's counts at each observation 
 _DECAY_OVER_GAP = 0.8
 _OVERALL_DECAY = 1 - 1 / 32
 _MAX_PRIOR = 0.98
-_MIN_SURVIVAL = 0.02  # a draft that is accepted less often is never worth verifying
+MIN_SURVIVAL = 0.02  # a draft that is accepted less often is never worth verifying
 
 
 class AcceptanceEstimator:
@@ -36,19 +36,23 @@ class AcceptanceEstimator:
         self._right = [right * _DECAY_OVER_GAP for right in self._right]
         self._seen = [seen * _DECAY_OVER_GAP for seen in self._seen]
 
+    def chances(self) -> list[float]:
+        """For each bucket, the probability that a draft is accepted if those before it are."""
+        return [self._chance(bucket) for bucket in range(len(self._priors))]
+
     def survival(self, buckets: Iterable[int]) -> list[float]:
         """The survival of each draft, given their buckets. It stops at the first hopeless one."""
-        correction = (self._all_right + 2) / (self._all_expected + 2)
-        priors, right, seen = self._priors, self._right, self._seen
         chances, alive, last, chance = [], 1.0, -1, 0.0
         for bucket in buckets:
             if bucket != last:
-                last, prior = bucket, priors[bucket] * correction
-                if prior > _MAX_PRIOR:
-                    prior = _MAX_PRIOR
-                chance = (right[bucket] + _PRIOR_WEIGHT * prior) / (seen[bucket] + _PRIOR_WEIGHT)
+                last, chance = bucket, self._chance(bucket)
             alive *= chance
-            if alive < _MIN_SURVIVAL:
+            if alive < MIN_SURVIVAL:
                 break
             chances.append(alive)
         return chances
+
+    def _chance(self, bucket: int) -> float:
+        correction = (self._all_right + 2) / (self._all_expected + 2)
+        prior = min(self._priors[bucket] * correction, _MAX_PRIOR)
+        return (self._right[bucket] + _PRIOR_WEIGHT * prior) / (self._seen[bucket] + _PRIOR_WEIGHT)

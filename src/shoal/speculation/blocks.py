@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from bisect import bisect
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from shoal.core import DraftBlock
 from shoal.speculation.acceptance import AcceptanceEstimator
@@ -28,6 +29,21 @@ _FIRST_PAUSE = 4  # rounds
 _LONGEST_RETRY = 8  # rounds
 # A draft pass that costs more than this fraction of a plain step, as on a CPU, lengthens pauses.
 _CHEAP_PASS = 0.25
+_LATEST_WEIGHT = 0.2  # of a block, in the forecast of the next one's drafts
+
+
+class DraftRule(NamedTuple):
+    """How the device chooses the drafts to verify from a block that the host has not seen.
+
+    Without `chances` it takes `most`. With them it does what `best_length` would.
+    """
+
+    most: int = 0
+    mean: float = 0.0  # a forecast of its choice, from which the round gets its rows
+    variance: float = 0.0
+    chances: Sequence[float] = ()  # for each bucket of confidence
+    seconds: Sequence[float] = ()  # of a round with so many drafts
+    edges: Sequence[float] = _BUCKET_EDGES
 
 
 class BlockAcceptance:
@@ -68,6 +84,7 @@ class DrafterSchedule:
         # The blocks seen, and moving averages of a round's expected tokens and of its drafts.
         self._blocks, self._tokens, self._drafts = 0, 1.0, 0.0
         self._short_rounds = 0
+        self._forecast = self._forecast_variance = 0.0  # of the next block's drafts
         self._pause, self._waited, self._retried = _FIRST_PAUSE, 0, 0
         self.paused = False
 
@@ -79,16 +96,20 @@ class DrafterSchedule:
         weight = 2 / (1 + min(self._blocks, _PAUSED_BLOCKS if self.paused else _REMEMBERED_BLOCKS))
         self._tokens += weight * (tokens - self._tokens)
         self._drafts += weight * (drafts - self._drafts)
+        weight, error = _LATEST_WEIGHT if self._blocks > 1 else 1, drafts - self._forecast
+        self._forecast += weight * error
+        self._forecast_variance = (1 - weight) * (self._forecast_variance + weight * error**2)
         self._short_rounds += 1
         checked = drafts >= _SHORT_BLOCK and self._short_rounds > _UNCHECKED_ROUNDS
         if checked and self._full_block_pays(survival):
             self._short_rounds = 0
         return drafts, tokens
 
-    def wanted(self, was_right: bool | None, longest_pause: int) -> int:
+    def wanted(self, was_right: bool | None, longest_pause: int, had_block: bool) -> int:
         """How many drafts the next round should get from the drafter: 0 during a pause.
 
-        `was_right` says whether the last block's first draft was right.
+        `was_right` says whether the last block's first draft was right. A block that came with
+        another sequence's, late in a pause, counts as the retry, so that a batch retries together.
         """
         as_plain = self._tokens * self._costs.verifying[0]
         self.paused = self._blocks >= _TRIAL_BLOCKS and self._usual_seconds() > as_plain
@@ -96,14 +117,27 @@ class DrafterSchedule:
             self._pause, self._waited = _FIRST_PAUSE, 0
         elif was_right and self._retried < _LONGEST_RETRY:  # a retry goes on while it is right
             self._retried += 1
+        elif had_block and 2 * self._waited >= self._pause * self._pause_factor():
+            self._lengthen_pause(longest_pause)
+            return 0
         elif self._waited < self._pause * self._pause_factor():
             self._waited += 1
             return 0
         else:
-            self._pause, self._waited, self._retried = min(2 * self._pause, longest_pause), 0, 0
+            self._lengthen_pause(longest_pause)
         if self._short_rounds >= _SHORT_AFTER_ROUNDS:
             return min(_SHORT_BLOCK, self._full_block)
         return self._full_block
+
+    def rule(self, acceptance: AcceptanceEstimator, seconds: Sequence[float]) -> DraftRule:
+        """`choose_length`, for the device. A paused drafter's trials only need to be compared."""
+        if self.paused:
+            return DraftRule()
+        mean, chances = max(self._forecast, 1), acceptance.chances()
+        return DraftRule(self._full_block, mean, self._forecast_variance, chances, seconds)
+
+    def _lengthen_pause(self, longest: int) -> None:
+        self._pause, self._waited, self._retried = min(2 * self._pause, longest), 0, 0
 
     def _usual_seconds(self) -> float:
         """Of a round with the usual drafts. Where rows miss experts, part of a draft counts."""

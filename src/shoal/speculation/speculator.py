@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from shoal.core import MAX_DRAFTS, DraftBlock, NoDrafts, Proposer
-from shoal.speculation.blocks import BlockAcceptance, DrafterSchedule
+from shoal.speculation.blocks import BlockAcceptance, DrafterSchedule, DraftRule
 from shoal.speculation.costs import CostModel, RoundCost, best_length
 from shoal.speculation.lookup import NgramLookup
 from shoal.speculation.pairing import PairingCheck
@@ -44,6 +44,12 @@ class Speculator:
             fixed=self._fixed,
         )  # fmt: skip
 
+    def rule(self, proposer: Proposer) -> DraftRule | None:
+        """How the device can choose its next drafts. None if the host must see the tokens first."""
+        if isinstance(proposer, AdaptiveProposer):
+            return proposer.rule()
+        return DraftRule() if type(proposer) is NoDrafts else None
+
     def observe(self, cost: RoundCost) -> None:
         """Learn from a round's time. Leave out rounds whose time included other work."""
         self._costs.observe(cost)
@@ -72,6 +78,7 @@ class AdaptiveProposer:
         self._blocks, self._schedule = BlockAcceptance(), DrafterSchedule(block_drafts, costs)
         self._lookup = NgramLookup(prompt) if lookup else None
         self._length = len(prompt)
+        self._copying = False  # whether the latest drafts came from lookup
 
     @property
     def first_guess(self) -> int | None:
@@ -95,9 +102,20 @@ class AdaptiveProposer:
             copies = not self._blocks.tokens or sum(copy_survival[:count]) > sum(
                 block_survival[:count]
             )
-        if copies and self._lookup:
-            return self._lookup.copy(tokens, count)
-        return list(self._blocks.tokens[:count])
+        copied = self._lookup.copy(tokens, count) if copies and self._lookup else []
+        self._copying = bool(copied)
+        return copied or list(self._blocks.tokens[:count])
+
+    def rule(self) -> DraftRule | None:
+        """None while lookup pays. Under a rule, lookup starts a round later than it could."""
+        if self._copying:
+            return None
+        if not self.uses_drafter:
+            return DraftRule()
+        if self._fixed is not None:
+            return DraftRule(self.wanted)
+        seconds = self._costs.drafting if self.wanted else self._costs.verifying
+        return self._schedule.rule(self._blocks.acceptance, seconds)
 
     def _choose(
         self, block_survival: list[float], copy_survival: list[float], was_right: bool | None
@@ -111,7 +129,7 @@ class AdaptiveProposer:
                 if schedule.paused and was_right is None:  # the first block after a gap
                     self._blocks.acceptance.discount_history()
             longest = _LONGEST_PAUSE_IN_DOUBT if self._pairing.wants_trials else _LONGEST_PAUSE
-            self.wanted = schedule.wanted(was_right, longest)
+            self.wanted = schedule.wanted(was_right, longest, bool(self._blocks.tokens))
             if self.wanted:
                 seconds = self._costs.drafting
             else:

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 class PipelineExecutor(Executor):
     """It queues a pass on every card at once, and the links make each card wait for its input."""
 
+    queues_rounds = False  # the first card needs the tokens that the last one samples
+
     def __init__(self, cards: Sequence[Card], stages: Sequence[Stage]) -> None:
         super().__init__(stages[-1])
         self._cards, self._stages = cards, stages

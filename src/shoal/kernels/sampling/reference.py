@@ -1,4 +1,4 @@
-"""The PyTorch reference for `sample.py` and `accept.py`."""
+"""The PyTorch reference for `sample.py`, `accept.py` and `next_round.py`."""
 
 import math
 
@@ -8,7 +8,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shoal.kernels.batch import Batch
-from shoal.kernels.sampling.state import Integers, Reals, SampledTokens, SamplerState
+from shoal.kernels.sampling.state import (
+    CONFIDENCE_LEVELS,
+    FinishedRound,
+    Integers,
+    NextSpans,
+    Reals,
+    SampledTokens,
+    SamplerState,
+)
 
 _LOW = 0xFFFFFFFF
 
@@ -101,3 +109,37 @@ def open_blocks(
     firsts = torch.arange(spans, device=chosen.device)[:, None] * rows
     blocks.spans[:] = torch.cat([firsts, (lengths > 0) * rows, starts, slots], 1)
     return blocks
+
+
+def _worthwhile_drafts(block: SampledTokens, wanted: NextSpans, entry: int) -> Tensor:
+    most = int(wanted.most[entry])
+    tokens, logprobs = (part[1 : 1 + most] for part in block)
+    levels = (~(logprobs[:, None] < wanted.floors[entry, 1:])).sum(1)
+    levels[1:] += CONFIDENCE_LEVELS
+    survival = torch.cat([logprobs.new_ones(1), wanted.chances[entry, levels].cumprod(0)])
+    rates = survival.cumsum(0) / wanted.seconds[entry, : 1 + most]
+    return tokens[: int(rates[survival >= wanted.hopeless[entry]].argmax())]
+
+
+def next_round(last: FinishedRound, wanted: NextSpans, batch: Batch) -> None:
+    old, (chosen, logprobs), spans = last.spans.tolist(), last.choices, []
+    for entry, source in enumerate(wanted.sources.tolist()):
+        first, rows, start, slot = old[source]
+        if source >= 0 and logprobs[first : first + rows].isfinite().all():
+            run = int(last.accepted[source])
+            tokens = chosen[first + run, None]
+            if last.drafts and wanted.most[entry]:
+                block = SampledTokens(*(part.view(len(old), -1)[source] for part in last.drafts))
+                tokens = torch.cat([tokens, _worthwhile_drafts(block, wanted, entry)])
+            spans.append((entry, tokens, start + run + 1, slot))
+    for part in (batch.tokens, batch.slots, batch.depths, batch.spans, wanted.lengths):
+        part.zero_()
+    batch.positions.fill_(-1)
+    first = 0
+    for i, (entry, tokens, start, slot) in enumerate(spans):
+        length = min(len(tokens), batch.rows - first - (len(spans) - 1 - i))
+        own, depths = slice(first, first + length), torch.arange(length, device=chosen.device)
+        batch.tokens[own], batch.positions[own] = tokens[:length], start + depths
+        batch.slots[own], batch.depths[own], wanted.lengths[entry] = slot, depths, length
+        batch.spans[entry] = chosen.new_tensor([first, length, start, slot])
+        first += length

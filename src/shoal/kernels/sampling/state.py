@@ -7,8 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shoal.core import MAX_ROUND_ROWS
+from shoal.core import MAX_ROUND_ROWS, MAX_SPAN_ROWS
 from shoal.quant.matrix import cdiv
+
+CONFIDENCE_LEVELS = 8  # into which the drafter's confidence in a draft is sorted
 
 
 class Reals(NamedTuple):
@@ -61,3 +63,41 @@ class SampledTokens(NamedTuple):
 
     tokens: Tensor  # int32 [rows]
     logprobs: Tensor  # float32 [rows]: under the logits as the model gave them
+
+
+class FinishedRound(NamedTuple):
+    """What a round leaves on the device for the next."""
+
+    spans: Tensor  # as in its `Batch`
+    accepted: Tensor  # int32 [sequences]
+    choices: SampledTokens  # [rows]
+    drafts: SampledTokens | None  # [sequences * block]: a block's first row drafts nothing
+
+
+class NextSpans(NamedTuple):
+    """Which spans of a finished round go on, and how many of its block's drafts each verifies.
+
+    That is the number, up to `most`, that gives the most expected tokens a second. A draft's level
+    is the highest whose floor its log-probability reaches. There are a power of two entries.
+    """
+
+    sources: Tensor  # int32 [entries]: the number of a span in the finished round, or -1
+    most: Tensor  # int32 [entries]
+    lengths: Tensor  # int32 [entries]: the device writes here the rows that each span got
+    hopeless: Tensor  # float32 [entries, 1]: no draft less likely than this to be accepted is taken
+    floors: Tensor  # float32 [entries, levels]; the first is not read
+    chances: Tensor  # float32 [entries, 2 * levels]: of a first draft, then of a later one
+    seconds: Tensor  # float32 [entries, MAX_SPAN_ROWS]: of a round with so many drafts
+
+    @staticmethod
+    def words(entries: int) -> int:
+        """The length of the int32 buffer that `over` takes."""
+        return entries * (4 + 3 * CONFIDENCE_LEVELS + MAX_SPAN_ROWS)
+
+    @staticmethod
+    def over(words: Tensor) -> NextSpans:
+        entries = len(words) // NextSpans.words(1)
+        widths = 1, 1, 1, 1, CONFIDENCE_LEVELS, 2 * CONFIDENCE_LEVELS, MAX_SPAN_ROWS
+        parts = words.split([entries * width for width in widths])
+        reals = (part.view(torch.float32).view(entries, -1) for part in parts[3:])
+        return NextSpans(*parts[:3], *reals)
