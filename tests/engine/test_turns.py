@@ -9,7 +9,7 @@ from shoal.core import NoDrafts
 from shoal.engine import runner as runner_module
 from shoal.engine.graphs import Direct
 from shoal.engine.rounds import Span
-from shoal.engine.warmup import launches
+from shoal.engine.warmup import launches, scoring_launches
 from shoal.kv.config import CacheConfig, KVConfig
 from tests.builders.folders import write_drafter, write_laguna
 from tests.engine.support import generate, random_tokens, started
@@ -85,6 +85,26 @@ def test_matmuls_are_tuned_at_the_sizes_of_rounds_turns_and_whole_chunks():
     with listing() as gemms:
         launches(runner_module.Runner(target, None, capacity, shapes.META))
     assert set({gemm.problem(): gemm.rows for gemm in gemms}.values()) == {1, 8, 16, 512, 4096}
+
+
+def test_scoring_a_prompt_of_any_length_launches_only_what_warming_up_compiles():
+    pytest.importorskip("triton")
+    from shoal.kernels.runtime.launch import noting
+    from tests.kernels import compile_for as shapes
+
+    def score(states, following, alternatives):
+        for first in range(0, len(following), 128):
+            target.logits(states.rows(slice(first, first + 128)))
+
+    spec, _ = shapes.laguna(2048, 64, 8192, 512, 8)
+    target = shapes.Target(shapes.CudaBackend(), shapes.weights_of(spec, shapes.q4_k_m), spec)
+    runner = runner_module.Runner(target, None, CacheConfig(4, 8192, 128, 4096), shapes.META)
+    runner.logprobs = score
+    with noting() as noted:
+        for rows in (1, 5, 16, 17, 128, 129, 134, 300, 512):
+            score(runner.prefill(Span(0, 0, [0] * rows), encodes=False), [0] * rows, 0)
+    compiled = {each.kernel for each in launches(runner) + scoring_launches(runner)}
+    assert {each.kernel for each in noted} <= compiled
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,9 @@ def launches(runner: Runner) -> list[Launch]:
             words = torch.tensor(rounds.describe([], rows, sequences), dtype=torch.int32)
             for kinds in (cold, cold._replace(sweeping=False), ColdAttentionModes(False, False)):
                 runner.round_without_graph(shape._replace(kinds=kinds), words.to(runner.device))
+        if runner.target.has_head:
+            results = torch.zeros(rounds.MAX_RESULT_INTS, dtype=torch.int32, device=runner.device)
+            runner.rehearse_next_round(shape, 0, words.to(runner.device), results)
         runner.cache.full.cold.update_pool()
         runner.cache.full.quantise_pages(0, 0, 1)
     return noted
@@ -57,6 +60,20 @@ def calibration_launches(runner: Runner) -> list[Launch]:
     return noted
 
 
+def scoring_launches(runner: Runner) -> list[Launch]:
+    """The head's, over a chunk's rows: a few or many of them, after either kind of matmul."""
+    from shoal.kernels.runtime.launch import noting
+
+    with noting() as noted:
+        for size in (MAX_ROUND_ROWS, 2 * MAX_ROUND_ROWS) if runner.target.has_head else ():
+            states = runner.prefill(chunk := _first_chunk(runner, size), encodes=False)
+            assert states
+            for rows in {min(n, len(chunk.tokens)) for n in (1, 8, 16, MAX_ROUND_ROWS)}:
+                runner.logprobs(states.rows(slice(rows)), chunk.tokens[:rows], alternatives=1)
+            del states  # they lie in the workspace
+    return noted
+
+
 def warm_up(runner: Runner, progress: Progress) -> None:
     prepare(runner, progress)
     capture(Executor(runner), progress)
@@ -64,17 +81,24 @@ def warm_up(runner: Runner, progress: Progress) -> None:
 
 def prepare(runner: Runner, progress: Progress) -> None:
     """Compile the kernels, time the gemms' launch shapes, and run the largest chunk."""
-    from shoal.kernels.gemm.autotune import tune
-    from shoal.kernels.gemm.launcher import listing
-    from shoal.kernels.runtime.launch import compile_ahead
+    from shoal.kernels.gemm.autotune import is_large, tune
+    from shoal.kernels.gemm.launcher import launch_gemm, listing
+    from shoal.kernels.runtime.launch import compile_ahead, noting
 
     with listing() as gemms:
         noted = launches(runner)
     if runner.capacity.kv.bits < 16 or runner.capacity.kv.is_indexed(runner.capacity.context):
         noted += calibration_launches(runner)
-    compile_ahead(noted, progress)
+    # Triton builds a kernel's launcher with the C compiler at its first launch, which would hold
+    # up every stream. Asking for the launcher builds it now.
+    for kernel in compile_ahead(noted, progress):
+        _ = kernel.run
     with torch.inference_mode():
         tune(gemms, runner.in_workspace, progress)
+    with noting() as tuned:  # the tuner compiles a shape for only one of the gemms that share it
+        for gemm in filter(is_large, gemms):
+            launch_gemm(gemm)
+    compile_ahead(tuned + scoring_launches(runner), progress)
     torch.cuda.empty_cache()
     runner.prefill(_first_chunk(runner, runner.capacity.chunk_tokens), encodes=True)
 
@@ -93,7 +117,7 @@ def capture(executor: Executor, progress: Progress) -> None:
         runner.shape(rows, 1, drafts, alternatives=False, kinds=kinds)
         for kinds in (rounds.kinds_of([Span(0, length, [0])], pattern) for length in lengths)
         for rows in (16, 8, 4, 1)
-        for drafts in (_ALL, 7, 0)
+        for drafts in ((_ALL, 7, 0, None) if rows == 1 else (_ALL, 7, 0))
     )
     for done, shape in enumerate(shapes, 1):
         executor.start_round([], shape)
