@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from shoal.config import SamplingParams
 from shoal.core import TokenLogprobs
 from shoal.distributed.watchdog import Watchdog
+from shoal.engine.ahead import NextSpan
 from shoal.engine.executor import Executor, PrefillChunk
 from shoal.engine.rounds import Outcome, RoundShape, Span
 from shoal.engine.runner import Runner
@@ -60,6 +61,9 @@ class BroadcastExecutor(Executor):
 
     def start_round(self, spans: Sequence[Span], shape: RoundShape) -> None:
         self._on_all_ranks(super().start_round, spans, shape)
+
+    def start_next_round(self, spans: Sequence[NextSpan], shape: RoundShape) -> None:
+        raise NotImplementedError("`queues_rounds` is False with several GPUs.")
 
     def finish_round(self) -> list[Outcome]:
         return self._on_all_ranks(super().finish_round)

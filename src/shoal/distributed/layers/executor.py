@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from shoal.config import SamplingParams
 from shoal.core import TokenLogprobs
 from shoal.distributed.layers.stage import Card, Stage
+from shoal.engine.ahead import NextSpan
 from shoal.engine.executor import Executor, PrefillChunk
 from shoal.engine.rounds import Outcome, RoundShape, Span
 from shoal.kv.prefix.storage import TensorStorage
@@ -75,6 +76,9 @@ class PipelineExecutor(Executor):
         for card, stage in zip(self._cards, self._stages, strict=True):
             with self._launching(card):
                 stage.start_round(spans, shape)
+
+    def start_next_round(self, spans: Sequence[NextSpan], shape: RoundShape) -> None:
+        raise NotImplementedError("`queues_rounds` is False with several GPUs.")
 
     def finish_round(self) -> list[Outcome]:
         outcomes = super().finish_round()
