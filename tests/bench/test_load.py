@@ -24,18 +24,19 @@ def simulated(monkeypatch):
         fake_engine(physical_pages=128, host_blocks=400, context=4096),
         SimpleNamespace(s=0),
     )
-    runner, start_round, run = engine.runner, engine.runner.start_round, engine.runner._run
+    runner, one_round, run = engine.runner, engine.runner._round, engine.runner._run
 
-    def timed_round(spans, shape):
+    def timed_round(spans, shape, behind=()):
         began = clock.s
-        start_round(spans, shape)
+        results = one_round(spans, shape, behind)
         clock.s = began + 1e-3 * (2 + len(spans))
+        return results
 
     def timed_pass(span, *args, **keywords):
         clock.s += 1e-3 * len(span.tokens)
         return run(span, *args, **keywords)
 
-    runner.start_round, runner._run, runner.device = (
+    runner._round, runner._run, runner.device = (
         timed_round,
         timed_pass,
         SimpleNamespace(type=""),

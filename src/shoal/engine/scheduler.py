@@ -279,6 +279,12 @@ class Scheduler:
             return Match(None, (), "reuse is off")
         return self.prefixes.find(sequence.prompt.converted, sequence.proposer.uses_drafter)
 
+    def reserve_all(self, sequences: list[SequenceState], tokens: list[int]) -> bool:
+        """Give each pages for so many tokens, unless that would park a sequence."""
+        pairs = list(zip(sequences, tokens, strict=True))
+        needed = sum(max(self._pages_for(count) - len(s.pages), 0) for s, count in pairs)
+        return needed <= self.pages.room and all(self._reserve(*pair) for pair in pairs)
+
     def _reserve(self, sequence: SequenceState, tokens: int) -> bool:
         """Give it pages for this many tokens. False if it is parked instead."""
         if tokens > len(sequence.pages) * self.limits.page_tokens and not sequence.parked:

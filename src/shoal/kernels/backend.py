@@ -38,7 +38,7 @@ from shoal.kernels.kv_quant.layout import (
 from shoal.kernels.moe import reference as moe_reference
 from shoal.kernels.norm import reference as norm_reference
 from shoal.kernels.sampling import reference as sampling_reference
-from shoal.kernels.sampling.state import SampledTokens, SamplerState
+from shoal.kernels.sampling.state import FinishedRound, NextSpans, SampledTokens, SamplerState
 from shoal.quant.matrix import Experts, Linear, Matrix
 
 
@@ -222,6 +222,13 @@ class Backend(Protocol):
     ) -> Batch:
         """The drafter's next input: each sequence's newest token, followed by mask tokens."""
 
+    def next_round(self, last: FinishedRound, wanted: NextSpans, batch: Batch) -> None:
+        """Fill in the batch of the round after `last`: each span's newest token, and its drafts.
+
+        Where the rows are too few, the later spans lose drafts. A span that had a row which could
+        not be sampled gets no rows. The batch may overwrite `last.spans`.
+        """
+
 
 class TorchBackend:
     """The PyTorch reference: the specification, the CPU back end, and the tests' oracle."""
@@ -261,3 +268,4 @@ class TorchBackend:
     sample = staticmethod(sampling_reference.sample)
     accept = staticmethod(sampling_reference.accept)
     open_blocks = staticmethod(sampling_reference.open_blocks)
+    next_round = staticmethod(sampling_reference.next_round)

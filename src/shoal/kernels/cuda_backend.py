@@ -30,6 +30,7 @@ from shoal.kernels.moe.expert_cache import (
 from shoal.kernels.moe.routing import route
 from shoal.kernels.norm.rms_norm import add_norm, join, norm, norms, total
 from shoal.kernels.sampling.accept import accept, open_blocks
+from shoal.kernels.sampling.next_round import next_round
 from shoal.kernels.sampling.sample import sample
 
 
@@ -71,3 +72,4 @@ class CudaBackend(TorchBackend):
     sample = staticmethod(sample)
     accept = staticmethod(accept)
     open_blocks = staticmethod(open_blocks)
+    next_round = staticmethod(next_round)

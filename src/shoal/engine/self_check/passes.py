@@ -45,5 +45,7 @@ class Passes:
         metadata = torch.tensor(described, dtype=torch.int32, device=runner.device)
         self._comparison.label = f"a round of {shape.rows} rows, {self._name}"
         self._comparison.batch = shape.batch(metadata)
-        runner.round_without_graph(shape, metadata)
+        results = runner.round_without_graph(shape, metadata)
+        if runner.target.has_head:
+            runner.rehearse_next_round(shape, len(spans), metadata, results)
         runner.cache.full.cold.update_pool()
