@@ -16,6 +16,7 @@ from shoal.distributed import watchdog as watchdog_module
 from shoal.distributed.communicator import Unconnected
 from shoal.distributed.link_test import Effort, LinkReport, LinkTest, Refusal, choose_routes
 from shoal.distributed.rendezvous import RankPlace
+from shoal.distributed.shared_memory import PeerMemory
 from shoal.distributed.watchdog import Watchdog
 from shoal.doctor import links
 from shoal.errors import ShoalError
@@ -80,6 +81,13 @@ def test_ranks_on_several_hosts_stay_with_the_library():
     report = test.run()
     assert list(report.us) == ["NCCL"]
     assert set(report.refused.values()) == {Refusal("the ranks are on several hosts", True)}
+
+
+def test_peer_access_is_left_alone_where_the_user_has_turned_it_off_for_nccl(monkeypatch):
+    monkeypatch.setenv("NCCL_P2P_DISABLE", "1")
+    effort, cpu = Effort(stress_rows=(), row_classes=(200, 300)), torch.device("cpu")
+    report = LinkTest(Unconnected(2), RankPlace(0, 2, 0, 2), cpu, 8, effort).run([PeerMemory(cpu)])
+    assert report.refused == {"peer access": Refusal("on rank 0, NCCL_P2P_DISABLE is set", True)}
 
 
 @pytest.mark.parametrize("asked", [False, True])

@@ -167,8 +167,7 @@ class LinkTest:
                 for ours, theirs in zip(*results, strict=True):
                     wrong.logical_or_((ours != theirs).any())
 
-        replay = self._replayable(sequence, captured=True)
-        self._tell("")
+        replay = self._on_all_ranks(partial(self._replayable, sequence, captured=True))
         for _ in range(self._effort.repeats):
             replay()
         differs = f"a sum differed from {self._library.name}'s" if wrong.item() else ""

@@ -75,6 +75,8 @@ class PeerMemory:
 
     @contextmanager
     def offer(self, nbytes: int) -> Iterator[str]:
+        if os.environ.get("NCCL_P2P_DISABLE") == "1":  # as set for boards where it hangs the bus
+            raise RuntimeError("NCCL_P2P_DISABLE is set")
         handle = _checked(_driver(self._device).cuIpcGetMemHandle(_exported(nbytes, self._device)))
         yield _bytes_of(handle).raw.hex()
 

@@ -5,8 +5,7 @@
 //
 //   DEPTH      pieces that a warp moves in one turn
 //   TWO_STEP   each rank adds one piece in RANKS, and publishes the total. That takes a second
-//   wait,
-//              but a rank reads under two shares' worth, and not RANKS - 1
+//              wait, but a rank reads under two shares' worth, and not RANKS - 1
 //   RESIDUAL   the total goes to the residual stream and the norm. Otherwise it is stored
 #include <channel.cuh>
 

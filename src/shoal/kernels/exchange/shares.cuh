@@ -1,5 +1,4 @@
-// Adding the ranks' shares, and what follows. Every route uses this code, so all give the same
-// bits.
+// Adding the ranks' shares, and what follows. Every route shares this code, and so its bits.
 //
 //   RANKS, WIDTH   the shares of a sum, and the columns of each
 #pragma once
