@@ -101,6 +101,14 @@ def test_the_73_gb_file_of_s_fits_three_24_gb_cards_with_ram(s, plan):
     )
 
 
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_s_on_3090s_with_an_expert_cache_is_projected_on_16_lanes_and_on_8(s, plan, gpus):
+    text = plan(s, f"--gpus {gpus} --vram 23.5GiB --ram 96GiB --context 32k")
+    speeds = re.search(r"(\d+) tokens/s without drafts, on an RTX 3090; (\d+) over PCIe x8", text)
+    x16, x8 = map(int, speeds.groups())
+    assert x16 / 2 < x8 < x16  # only the time on the bus doubles
+
+
 def test_the_text_gives_each_cards_layers_and_the_reason(xs, plan):
     text = re.sub(" +", " ", plan(xs, "--gpus 2 --vram 23.5GiB,7.5GiB --ram 32GiB"))
     assert "split layers: the caps differ" in text

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.bench.projection import LINKS, exchanged
+from shoal.bench.projection import exchange_s
 from shoal.checkpoint.contents import Checkpoint
 
 BUSES = {"x16": 24e9, "x8": 12e9}  # bytes a second over PCIe 4
+_LINKS = {"x16": "quick", "x8": "slow"}  # between cards on that bus
 _BANDWIDTH_SHARE = 0.9
 _LAYER_S = 25e-6  # what an H100 spends on a layer beyond streaming its weights
 # The share of a token's experts that is missed, against the share that is resident. Published
@@ -52,8 +53,7 @@ def tokens_a_second(checkpoint: Checkpoint, card: Card, bus: str, miss_rate: flo
     seconds = read / (_BANDWIDTH_SHARE * card.bandwidth) + _LAYER_S * len(spec.layers)
     seconds += miss_rate * (read - others) / BUSES[bus]
     if spec.ranks > 1:
-        (collectives, received), (latency, rate) = exchanged(spec, None, 1), LINKS["quick"]
-        seconds += collectives * latency + received / rate
+        seconds += exchange_s(spec, None, 1, _LINKS[bus], fused=True)
     return 1 / seconds
 
 

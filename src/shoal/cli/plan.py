@@ -298,8 +298,7 @@ def _settings(report: Report) -> dict[str, str]:
     if report["resident_share"] < 1:
         lines["experts"] = f"{report['resident_share']:.0%} cached, and the rest fetched from RAM"
     if projected := report["projected"]:
-        speed = f"{projected['tokens_s'][projected['bus']]:.0f} tokens/s without drafts"
-        lines["projected speed"] = f"{speed}, on an {projected['card']}"
+        lines["projected speed"] = _speed(projected)
     if report["split"]:
         lines["split"] = f"{report['split']}: {report['split_reason']}"
     if report["split"] == "tensor":
@@ -307,6 +306,13 @@ def _settings(report: Report) -> dict[str, str]:
     if report["download_bytes"]:
         lines["to download"] = f"{report['download_bytes'] / 1e9:.1f} GB"
     return lines
+
+
+def _speed(projected: Report) -> str:
+    """On the card's own bus, and on half as many lanes where that makes a difference."""
+    own, x8 = (round(projected["tokens_s"][bus]) for bus in (projected["bus"], "x8"))
+    halved = f"; {x8} over PCIe x8" if x8 != own else ""
+    return f"{own} tokens/s without drafts, on an {projected['card']}{halved}"
 
 
 def _gib(nbytes: int) -> str:
