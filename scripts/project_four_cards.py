@@ -46,7 +46,7 @@ BUSES = {"quick": "x16", "slow": "x8"}
 def prefill_alone_s(float16_sums: bool) -> tuple[float, float]:
     """As projected, and if nothing overlaps the tensor cores."""
     weights = WeightLoader(TENSORS, META, float16_sums=float16_sums)
-    target = Target(CudaBackend(), weights, SPEC, Unconnected(RANKS, fused=True))
+    target = Target(CudaBackend(), weights, SPEC, Unconnected(RANKS))
     kv = KVConfig(16, Settings().attended)
     capacity = CacheConfig(1, SPEC.max_context, SPEC.max_context // 64, CHUNK, 0, kv)
     drafter = DFlash(target, WeightLoader(DRAFT_TENSORS, META), DRAFT)

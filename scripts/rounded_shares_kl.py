@@ -1,4 +1,4 @@
-"""Prints the KL divergence that the bfloat16 shares of `--exchange fused` add. It needs no GPU.
+"""Prints the KL divergence that a tensor split's bfloat16 shares add. It needs no GPU.
 
     python scripts/rounded_shares_kl.py MODEL
 
@@ -52,7 +52,7 @@ def measure_as(rank: int, name: str, folder: str) -> str:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
     checkpoint, context = open_model(name), ParallelContext()
-    context.group = ThroughHost(RANKS, fused=True)
+    context.group = ThroughHost(RANKS)
     settings = Settings(model=name, device="cpu", context=2 * TOKENS, kv_bits=16, draft="none")
     engine = start_engine(shard(checkpoint, None, rank, RANKS)[0], settings, parallel=context)
     haystacks, divergences, agreements = Haystacks(Tokenizer(checkpoint.text)), [], []

@@ -160,8 +160,8 @@ def test_only_several_cards_pay_for_a_link():
     # Fused, each of four sums waits once and moves four shares of 2,000 bytes. NCCL has the logits.
     assert projected(4) == pytest.approx(
         {
-            "quick": 2 + 0.1 + 0.005,
-            "slow": 2 + 0.25 + 0.012,
+            "quick": 2 + 0.1 + 0.003,
+            "slow": 2 + 0.25 + 0.0072,
             "fused, quick": 2 + 4 * (0.010 + 0.008 / 17) + 0.02 + 0.001,
             "fused, slow": 2 + 4 * (0.015 + 0.008 / 8) + 0.05 + 0.0024,
         }
@@ -170,5 +170,5 @@ def test_only_several_cards_pay_for_a_link():
 
 def test_a_prefill_chunks_sum_goes_in_two_steps():
     spec, mib = SimpleNamespace(hidden_size=1024, ranks=4), 2**20  # 4,096 rows are 8 MiB rounded
-    assert projection.sum_s(spec, 4096, "slow", False) == pytest.approx(100e-6 + 24 * mib / 5e9)
+    assert projection.sum_s(spec, 4096, "slow", False) == pytest.approx(100e-6 + 12 * mib / 5e9)
     assert projection.sum_s(spec, 4096, "slow", True) == pytest.approx(240e-6 + 20 * mib / 8e9)

@@ -74,7 +74,7 @@ def after_a_rank_stops(library, rank):
 
 def emulate(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
-    found, library = {}, Slow(RANKS, fused=True)
+    found, library = {}, Slow(RANKS)
     found["sound"] = link_test(library, rank, SOUND)
     found["stopped"] = after_a_rank_stops(library, rank)
     found["full"] = link_test(ThroughHost(RANKS), rank, BRIEF, FullOnRank2)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from shoal import LLM
 from shoal.config import Settings
-from shoal.distributed.communicator import Unconnected
+from shoal.distributed.communicator import Communicator, Unconnected
 from shoal.distributed.rank import RankContext, UnconnectedContext
 from shoal.distributed.rendezvous import RankPlace
 from shoal.distributed.routes import ROW_CLASSES, MailboxRoute
@@ -71,15 +71,33 @@ def test_rounded_shares_leave_the_disk_caches_keys_as_they_were(tmp_path, device
             return key, engine.score(random_tokens(20))
 
     released_key, released = key_and_scores(Float32Sums())
-    assert key_and_scores(Unconnected(2)) == (released_key, released)
-    key, scores = key_and_scores(Unconnected(2, fused=True))
+    with (group := Unconnected(2)).unrounded():
+        assert key_and_scores(group) == (released_key, released)
+    key, scores = key_and_scores(Unconnected(2))
     assert key == released_key and scores != released
 
 
+@pytest.mark.parametrize(("exchange", "tested"), [("auto", True), ("nccl", False)])
+def test_start_up_tests_the_routes_unless_nccl_is_named(model, monkeypatch, exchange, tested):
+    pytest.importorskip("triton", reason="Triton has no build for this platform")
+    from shoal.distributed import link_test
+
+    for name, stand_in in {"device_count": lambda: 2, "set_device": lambda _: None}.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    backends, chosen = [], []
+    monkeypatch.setattr(dist, "init_process_group", lambda name, **_: backends.append(name))
+    monkeypatch.setattr(Communicator, "adds_up", lambda *_: True)
+    monkeypatch.setattr(link_test, "choose_routes", lambda library, *_: chosen.append(library))
+    settings = Settings(model, device="cuda", exchange=exchange)
+    with closing(Watchdog(0, {})) as watchdog:
+        context = RankContext(RankPlace(0, 2, 0, 2), settings, watchdog, dist.HashStore())
+        context.connect()
+    assert backends == ["nccl"] and chosen == [context.group] * tested
+
+
 @needs_gpu
-@pytest.mark.parametrize("exchange", ["auto", "fused"])
-def test_nccl_calls_are_captured_and_replayed_in_a_group_of_one(
-    model, drafter, exchange, monkeypatch
+def test_nccl_is_captured_in_a_group_of_one_and_a_mailbox_gives_its_bits(
+    model, drafter, monkeypatch
 ):
     from shoal.kernels.exchange.mailbox import MAILBOX_BYTES, Mailboxes  # it needs Triton
 
@@ -87,7 +105,7 @@ def test_nccl_calls_are_captured_and_replayed_in_a_group_of_one(
     params = {"max_tokens": 60, "temperature": 1, "seed": 1, "logprobs": 0}
     with LLM(model, **settings) as llm:
         checkpoint, alone = llm.checkpoint, generate(llm.engine, prompt, **params)
-    settings, watchdog = Settings(model, exchange=exchange, **settings), Watchdog(0, {})
+    settings, watchdog = Settings(model, **settings), Watchdog(0, {})
     context = RankContext(RankPlace(0, 1, 0, 1), settings, watchdog, dist.HashStore())
     engine = start_engine(checkpoint, settings, silent, context)
     try:
@@ -110,11 +128,9 @@ def test_nccl_calls_are_captured_and_replayed_in_a_group_of_one(
     assert (drafted.tokens, drafted.logprobs) == (plain.tokens, plain.logprobs)
     assert plain.logprobs[0].logprob == pytest.approx(alone.logprobs[0].logprob, abs=0.05)
     assert plain.tokens[:8] == alone.tokens[:8]
-    if exchange == "auto":
-        return
 
     context, gpu = UnconnectedContext(1), torch.device("cuda", 0)
-    context.group = Unconnected(1, fused=True)
+    context.group = Unconnected(1)
     with HostMemory(gpu).offer(MAILBOX_BYTES) as handle:
         block = HostMemory(gpu).open(handle, MAILBOX_BYTES, own=True)
     route = MailboxRoute("host memory", Mailboxes([block], 0, shared_words(2, gpu), 5), False)

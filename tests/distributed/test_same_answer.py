@@ -88,7 +88,7 @@ def test_every_method_of_the_executor_is_broadcast():
 
 
 @needs_gpu
-@pytest.mark.parametrize(("exchange", "cards"), [("gloo", 1), ("auto", 2), ("fused", 2)])
+@pytest.mark.parametrize(("exchange", "cards"), [("gloo", 1), ("auto", 2), ("nccl", 2)])
 def test_two_ranks_match_one_ranks_log_probabilities_with_the_real_kernels(
     model, drafter, exchange, cards, record_property
 ):

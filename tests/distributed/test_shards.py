@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 
 from shoal import LLM, SamplingParams, ShoalError
 from shoal.bench.projection import exchanged
@@ -12,6 +13,7 @@ from shoal.config import Settings
 from shoal.distributed.communicator import Unconnected
 from shoal.distributed.shards import shard
 from shoal.engine.rounds import Span
+from shoal.kernels.backend import TorchBackend
 from shoal.models.opening import open_model
 from shoal.quant.encoding import Encoding
 from tests.builders.folders import write_laguna, write_llama
@@ -107,6 +109,7 @@ def test_one_shard_runs_alone_in_one_ranks_memory(model, drafter, device):
 @pytest.mark.parametrize("rows", [1, 4])
 def test_the_projection_counts_what_a_round_exchanges(model, drafter, rows, monkeypatch):
     gather, received = Unconnected._all_gather, []
+    monkeypatch.setattr(TorchBackend, "share_type", torch.bfloat16)  # as on a GPU
 
     def counting(self, own):
         received.append(3 * own.nbytes)

@@ -177,7 +177,7 @@ def launch_in_every_encoding(gemms, prefill):
 
 
 def launch_sums():
-    """Of Laguna S on four cards, by every route of --exchange fused."""
+    """Of Laguna S on four cards, by every route."""
     words, stream = torch.zeros(2, dtype=torch.int32), torch.empty(8, 3072, device=META)
     block, norm = torch.empty(MAILBOX_BYTES, dtype=torch.uint8), (stream[0], 1e-6, Counters(META))
     mailboxes = Mailboxes([block] * 4, 0, (words, words.numpy()), 0)
@@ -198,7 +198,7 @@ def main(arch, everything):
     for spec, draft, encoding, draft_encoding, policy in islice(
         models(), None if everything else 2
     ):
-        group = Unconnected(spec.ranks, fused=True) if spec.ranks > 1 else SINGLE_RANK_GROUP
+        group = Unconnected(spec.ranks) if spec.ranks > 1 else SINGLE_RANK_GROUP
         experts = CACHES.get(encoding)
         target = Target(CudaBackend(), weights_of(spec, encoding, experts), spec, group)
         drafter = draft and DFlash(target, weights_of(draft, draft_encoding), draft)

@@ -61,8 +61,8 @@ def exchanged(target: ModelSpec, drafter: ModelSpec | None, rows: int) -> tuple[
     """The number of collectives in a round of `rows` rows, and the bytes that a rank receives."""
     passes = _passes(target, drafter, rows)
     sums, others = sum(2 * len(spec.layers) for spec in passes), target.ranks - 1
-    floats = sums * target.hidden_size + len(passes) * target.vocab // target.ranks
-    return sums + len(passes), 4 * rows * others * floats
+    logits = len(passes) * target.vocab // target.ranks  # in float32, where shares are bfloat16
+    return sums + len(passes), rows * others * (2 * sums * target.hidden_size + 4 * logits)
 
 
 def exchange_s(
@@ -86,8 +86,8 @@ def sum_s(spec: ModelSpec, rows: int, link: str, fused: bool) -> float:
     if not fused:
         latency, rate = LINKS[link]
         if rows > MAX_ROUND_ROWS and ranks > 2:
-            return 2 * latency + 4 * values * two_steps / rate
-        return latency + 4 * values * one_step / rate
+            return 2 * latency + 2 * values * two_steps / rate
+        return latency + 2 * values * one_step / rate
     wait, rate = FUSED_LINKS[link]
     turns, share_s = math.ceil(2 * values / _TURN_BYTES), 2 * values / rate
     return share_s + min(turns * wait + one_step * share_s, 2 * turns * wait + two_steps * share_s)

@@ -26,18 +26,16 @@ _TEXT_BYTES = 512
 class Communicator(TPGroup):
     """Over the default process group. `on_step` is called as each sum begins.
 
-    Unless `fused`, it adds float32 shares with PyTorch. If it is, shares are rounded to the back
-    end's type, and it is itself the `Route` through the library, until `use` names others.
+    Shares are rounded to the back end's type. It is itself the `Route` through the library, which
+    every sum takes until `use` names others.
     """
 
     name = "NCCL"
 
-    def __init__(
-        self, ranks: int, on_step: Callable[[], None] = lambda: None, fused: bool = False
-    ) -> None:
+    def __init__(self, ranks: int, on_step: Callable[[], None] = lambda: None) -> None:
         self.ranks, self.on_step = ranks, on_step
         self._routes: Mapping[int, MailboxRoute] = {}
-        self.fused = fused
+        self._rounds_shares = True
 
     def use(self, routes: Mapping[int, MailboxRoute]) -> None:
         """Take these routes for these row classes. Every rank must name the same."""
@@ -62,9 +60,9 @@ class Communicator(TPGroup):
             torch.cuda.current_stream().synchronize()  # so that `on_step` shows real progress
         self.on_step()
         route: Route = self._routes.get(row_class(len(stream)), self)
-        if in_round and self.fused:
+        if in_round and self._rounds_shares:
             return route.add_onto(ops, stream, share, gain, eps, counters)
-        total = route.total(ops, share) if self.fused else self.add(share)
+        total = route.total(ops, share) if self._rounds_shares else self.add(share)
         del share  # the workspace has no room for it beside the norm's output
         return ops.add_norm(stream, Addend(total[:, None]), gain, eps, counters)
 
@@ -73,14 +71,14 @@ class Communicator(TPGroup):
 
     @contextmanager
     def unrounded(self) -> Iterator[None]:
-        fused, self.fused = self.fused, False
+        before, self._rounds_shares = self._rounds_shares, False
         try:
             yield
         finally:
-            self.fused = fused
+            self._rounds_shares = before
 
     def disconnected(self) -> TPGroup:
-        return Unconnected(self.ranks, fused=self.fused)
+        return Unconnected(self.ranks)
 
     def add_onto(
         self, ops: Backend, stream: Tensor, share: Tensor, gain: Tensor, eps: float,

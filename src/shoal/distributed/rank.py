@@ -39,6 +39,7 @@ _TIMEOUT = timedelta(minutes=10)  # a rank may still be compiling; hangs are the
 _NCCL_REMEDY = (
     "Try NCCL_P2P_DISABLE=1, or in Docker a larger --shm-size. NCCL_DEBUG=WARN tells more."
 )
+_ROUTES_REMEDY = "Try --exchange nccl, and file a bug with the report of `shoal doctor --gpus N`."
 _GLOO_REMEDY = "Check the firewall, and name the interface in GLOO_SOCKET_IFNAME."
 
 
@@ -57,10 +58,10 @@ class RankContext(ParallelContext):
             torch.cuda.set_device(self._device)
         elif "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, self._threads // place.local_ranks))
-        self._nccl = settings.device == "cuda" and settings.exchange in ("auto", "fused")
-        self._communicator = (Communicator if self._nccl else ThroughHost)(
-            place.ranks, watchdog.step, fused=settings.exchange == "fused"
-        )
+        self._nccl = settings.device == "cuda" and settings.exchange in ("auto", "nccl")
+        self._tests_routes = self._nccl and settings.exchange == "auto" and place.ranks > 1
+        library = Communicator if self._nccl else ThroughHost
+        self._communicator = library(place.ranks, watchdog.step)
         self.group, self._connected = self._communicator, False
         self._width = 0  # of the sums, once `shard` has seen the model
         self._leaving, self._aborted = threading.Lock(), False
@@ -98,11 +99,12 @@ class RankContext(ParallelContext):
             with self._watchdog.working(remedy), _explained(remedy):
                 if not self._communicator.adds_up(rank, self._device):
                     raise ShoalError(f"A test sum over the ranks came out wrong. {remedy}")
-                if self._nccl and self._communicator.fused and ranks > 1:
-                    from shoal.distributed.link_test import choose_routes  # it needs Triton
+            if self._tests_routes:
+                from shoal.distributed.link_test import choose_routes  # it needs Triton
 
+                with self._watchdog.working(_ROUTES_REMEDY), _explained(_ROUTES_REMEDY):
                     choose_routes(self._communicator, self._place, self._device, self._width)
-                    self._watchdog.missing_rank = self._communicator.missing_rank
+                self._watchdog.missing_rank = self._communicator.missing_rank
         return EXCHANGE_BYTES if ranks > 1 else 0
 
     def barrier(self, plan: MemoryPlan) -> None:

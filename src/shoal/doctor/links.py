@@ -47,9 +47,7 @@ def described(report: LinkReport) -> Check:
     lines, margin = [], max(map(len, report.us))
     if proven:
         lines.append(f"{len(proven)} routes each gave {library}'s bits in {report.sums:,} sums")
-    lines.append(
-        f"Microseconds a sum, by rows of {_WIDTH:,} values; * marks --exchange fused's choice"
-    )
+    lines.append(f"Microseconds a sum, by rows of {_WIDTH:,} values; * marks start-up's choice")
     lines.append(" " * margin + "".join(f"{rows:>7} " for rows in sizes).rstrip())
     for route, times in report.us.items():
         cells = (f"{us:>7.0f}{' *'[report.quickest(rows) == route]}" for rows, us in times.items())
