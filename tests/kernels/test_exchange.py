@@ -65,6 +65,9 @@ class Group:
         self.ranks = [
             Mailboxes(self.on_gpu, r, control_words(device), deadline_s) for r in range(RANKS)
         ]
+        # Made one after another, so that each gets its own queue on the GPU. A rank that shared one
+        # would wait behind a kernel that is waiting for it.
+        self.streams = [torch.cuda.Stream() for _ in range(RANKS)] if GPU else []
         sizes = [(rng.choice((1, 1, 1, 2, 3, 4, 8, 16)), rng.random() < 0.2) for _ in range(245)]
         sizes += [(128, False), (128, True), (200, False), (129, True), (700, True)]
         if not GPU:  # it runs blocks one by one, so against the threads each may take only one turn
@@ -98,7 +101,7 @@ class Group:
 
         if not GPU:
             return sums, wrong
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        graph, stream = torch.cuda.CUDAGraph(), self.streams[rank]
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="relaxed"):
             sums()
 
