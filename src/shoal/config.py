@@ -60,7 +60,7 @@ class Settings:
     device: str = _setting("auto", "auto, cuda or cpu.")
     gpus: int = _setting(1, "GPUs to split the model over; with --device cpu, ranks or stages.")
     exchange: str = _setting(
-        "auto", "Between GPUs: auto (NCCL), fused (experimental), gloo, or none (one shard alone)."
+        "auto", "Between GPUs: auto (the quickest route), nccl, gloo, or none (one shard alone)."
     )
     context: int | str | None = _setting(
         None, "Tokens of prompt and reply, such as 32k. Default: the model's, or what fits."
@@ -113,8 +113,8 @@ class Settings:
             )
         if type(self.gpus) is not int or not 1 <= self.gpus <= MAX_GPUS:
             raise ShoalError(f"--gpus is {self.gpus!r}. Use 1 to {MAX_GPUS}.")
-        if self.exchange not in ("auto", "fused", "gloo", "none"):
-            raise ShoalError(f"--exchange is {self.exchange!r}. Use auto, fused, gloo or none.")
+        if self.exchange not in ("auto", "nccl", "gloo", "none"):
+            raise ShoalError(f"--exchange is {self.exchange!r}. Use auto, nccl, gloo or none.")
         if self.split not in ("auto", "tensor", "layers"):
             raise ShoalError(f"--split is {self.split!r}. Use auto, tensor or layers.")
         if self.split == "layers" and self.exchange != "auto":

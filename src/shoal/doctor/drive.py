@@ -46,7 +46,7 @@ _SAMPLED = SamplingParams(
 def tiny_runner(
     model: TinyModel, size: TinySize, config: CacheConfig, ops: Backend, device: torch.device
 ) -> Runner:
-    group = Unconnected(1, fused=True) if model.ranked else SINGLE_RANK_GROUP
+    group = Unconnected(1) if model.ranked else SINGLE_RANK_GROUP
     with tempfile.TemporaryDirectory(prefix="shoal-") as folder:
         files = write_tiny(Path(folder), model, size, config.context)
         experts = ExpertCacheConfig(size.experts // 2) if model.cached else None
