@@ -59,10 +59,6 @@ def noting() -> Iterator[list[Launch]]:
         _noted.reset(token)
 
 
-def only_noting() -> bool:
-    return _noted.get() is not None
-
-
 @uncollected()  # in Python 3.11.7, a garbage collection can break a thread's `ast.parse`
 def compile_ahead(launches: Sequence[Launch], progress: Progress) -> list[Any]:
     """Compile on every core, or find in Triton's cache, each kernel that the launches need.
