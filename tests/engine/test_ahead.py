@@ -203,3 +203,54 @@ def test_stops_cancels_and_parking_spoil_no_page_or_snapshot(physical_pages):
     assert endings == {"stop", "length"} and sum(s.cached_tokens > 0 for s in stats) > 20
     assert len(shapes) > 500
     assert_nothing_leaked(engine)
+
+
+@pytest.mark.parametrize("when", ["launched", "waiting", "read", "half applied"])
+def test_ctrl_c_in_one_request_leaves_the_reply_of_another_as_it_was(cpu_engine, when):
+    def penalised(seed):  # the bias makes it alternate, by exact counts of the two tokens
+        return request_for(
+            random_tokens(5, seed), max_tokens=12, frequency_penalty=2, logit_bias={7: 90, 8: 90}
+        )
+
+    [expected], loop = run_together(cpu_engine, [penalised(1)]), cpu_engine._loop
+    interrupted, other, reply = penalised(0), penalised(1), Reply()
+    cpu_engine.submit(interrupted)
+    cpu_engine.submit(other)
+    while other.stats.rounds < 3:
+        reply.tokens += [t for u in cpu_engine.step() if u.request is other for t in u.tokens]
+    owner, name = {
+        "launched": (cpu_engine.runner.launcher, "start_next"),
+        "waiting": (cpu_engine.executor, "finish_round"),
+        "read": (cpu_engine.executor, "finish_round"),
+        "half applied": (loop, "_extend"),
+    }[when]
+    call = getattr(owner, name)
+
+    def interrupt(*args):
+        if when != "waiting":
+            call(*args)
+        raise KeyboardInterrupt
+
+    with mock.patch.object(owner, name, interrupt), pytest.raises(KeyboardInterrupt):
+        cpu_engine.step()
+    cpu_engine.cancel(interrupted)
+    [rest] = drain(cpu_engine, [other])
+    loop.mid_step = False  # other tests share the engine
+    assert reply.tokens + rest.tokens == expected.tokens
+
+
+def test_a_round_can_be_read_again_if_ctrl_c_came_while_other_cards_were_read(cpu_engine):
+    runner = cpu_engine.runner
+    cpu_engine._loop.drain()
+    runner.start_round([Span(0, 0, [5])], runner.shape(1, 1, None, alternatives=False))
+    assert runner.finish_round() == runner.finish_round()
+
+
+def test_the_idle_time_after_a_reply_is_not_taken_for_its_surplus_rounds_cost():
+    engine, prompt = fake_engine(physical_pages=8, host_blocks=0), [1, 2]
+    engine._loop._stop_ids = {reply_to(prompt, 6)[-1]}
+    run_together(engine, [request_for(prompt, ignore_eos=False, max_tokens=50)])
+    assert engine._loop._in_flight
+    with mock.patch.object(engine._speculator, "observe") as observe:
+        engine.step()
+    observe.assert_not_called()

@@ -145,13 +145,29 @@ class Loop:
     def advance(self) -> None:
         """One step. The GPU may be idle until the launch, so what can wait is done after it."""
         was_interrupted, self.mid_step = self.mid_step, True
-        self._start_round_ahead()
-        cost = self._finish_round()
+        try:
+            self._start_round_ahead()
+            cost = self._finish_round()
+        except (KeyboardInterrupt, SystemExit):
+            if self._executor.queues_rounds:
+                self._forget_rounds()
+            raise
         if not self._in_flight:
             self._admit_and_launch()
         if cost:
             self._speculator.observe(cost)
         self.mid_step = was_interrupted
+
+    def _forget_rounds(self) -> None:
+        """After Ctrl-C, the device may be a round further on than the loop has recorded.
+
+        Other requests go on from the tokens that they have, as if the rest were rejected drafts.
+        """
+        self._in_flight.clear()
+        self._executor.storage.fence()()  # or the next round's inputs might be overwritten
+        for sequence in self._scheduler.running:
+            reply = sequence.tokens[len(sequence.prompt) :]
+            self._executor.runner.sampler.recount(sequence.slot, reply)
 
     def _admit_and_launch(self) -> None:
         while sequence := self._scheduler.admit():
@@ -364,6 +380,8 @@ class Loop:
             return None
         outcomes, now = self._executor.finish_round(), time.perf_counter()
         done, earlier, self._read_at = self._in_flight.popleft(), self._read_at, now
+        # A round that nobody waits for is read with the next request, which may be hours later.
+        awaited = any(sequence.slot >= 0 for sequence in done.sequences)
         finite, fetch_s, rows, longest = True, self._charge_traffic(done.sequences), 0, 0
         for sequence, outcome in zip(done.sequences, outcomes, strict=True):
             finite &= outcome.finite
@@ -377,7 +395,7 @@ class Loop:
             self._executor.clear_nonfinite()
             for following in self._in_flight:
                 following.whole = False
-        if done.launched_at is None or not done.whole:
+        if done.launched_at is None or not (done.whole and awaited):
             return None
         seconds = now - max(done.launched_at, earlier)
         drafts = max(done.shape.block - 1, 0)

@@ -218,7 +218,7 @@ class Runner:
         if self.expert_cache:
             self.expert_traffic = rounds.unpack_traffic(packed)
         outcomes = rounds.unpack(packed, shape, lengths())
-        del self._in_flight[0]  # last, so that an interrupted call can be made again
+        del self._in_flight[:-1]  # the latest stays, so that an interrupted call can be made again
         return outcomes
 
     @torch.inference_mode()

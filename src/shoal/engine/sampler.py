@@ -48,6 +48,12 @@ class Sampler:
             Integers(top_k if 0 < top_k < vocab else 0, seed, masked)
         )
 
+    def recount(self, slot: int, reply: Sequence[int]) -> None:
+        """Set a slot's counts of its reply's tokens, after rounds whose tokens were dropped."""
+        counts = self.state.counts[slot]
+        times = np.bincount(token_array(reply), minlength=len(counts)).astype(np.int32)
+        counts.bitwise_and_(1).add_(torch.from_numpy(times).to(counts.device), alpha=2)
+
     def open_masks(self, rows: int) -> NDArray[np.int32]:
         """Masks that allow every token."""
         return np.full((rows, self.state.masks.shape[1]), -1, np.int32)
