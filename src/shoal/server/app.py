@@ -118,11 +118,6 @@ class Server(uvicorn.Server):
         self._on_ready = on_ready
         self._listening = threading.Event()
 
-    def run_until_signalled(self, listener: socket.socket) -> None:
-        _prepare_process()
-        on_stop_signal(self.handle_exit)
-        self.run([listener])
-
     def load_and_run(
         self, listener: socket.socket, loading: AbstractContextManager[Service]
     ) -> None:
@@ -147,6 +142,7 @@ class Server(uvicorn.Server):
         try:
             self._listening.wait()
             with loading as service:
+                service.worker.own_process()
                 self._state.service = service
                 self._loop.call_soon_threadsafe(self._start_serving)
                 while thread.is_alive():
