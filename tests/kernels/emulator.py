@@ -15,6 +15,7 @@ INCLUDES = [f"-I{d}" for d in (EMULATED, *sorted({p.parent for p in nvrtc.SOURCE
 TRAPS = ("-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error")
 # Without the default libraries, its calls go to sanitizer.cpp and not to the compiler's own.
 WATCHED = ("-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0", "-nodefaultlibs")
+MOST_MESSAGES = 4  # that a cooperative kernel waits for, one after another
 ENTRY = """
 extern "C" bool emulate(const void* fields, int size, const Dim* grid, word threads, int shared) {
     return run_grid<Arguments, %s>(fields, size, grid, threads, shared);
@@ -45,16 +46,25 @@ def runtime():
 @cache
 def compiled(kernel):
     runtime()
-    return build(kernel.source + ENTRY % kernel.name, "-Og", *TRAPS, *WATCHED).emulate
+    return build(kernel.source + ENTRY % kernel.name, "-Og", *TRAPS, *WATCHED)
 
 
 def run(kernel, grid, shared_bytes, args):
+    """The blocks of a cooperative kernel get one message further with each pass over the grid."""
+    for _ in range(MOST_MESSAGES + 1):
+        run_once(kernel, grid, shared_bytes, args)
+        if not (kernel.cooperative and compiled(kernel).any_gave_up() & 1):
+            return
+    raise AssertionError(f"a message never came, in {kernel}")
+
+
+def run_once(kernel, grid, shared_bytes, args):
     fields, blocks = nvrtc.packed(args), (ctypes.c_uint * 3)(*(*grid, 1, 1)[:3])
     edges = [edge for arg in args if isinstance(arg, Tensor) for edge in extent(arg)]
     tensors = (ctypes.c_void_p * len(edges))(*edges)
     runtime().watch(tensors, len(edges) // 2)
     assert shared_bytes <= nvrtc.MAX_SHARED_BYTES
-    assert compiled(kernel)(fields, len(fields), blocks, kernel.threads, shared_bytes) & 1
+    assert compiled(kernel).emulate(fields, len(fields), blocks, kernel.threads, shared_bytes) & 1
     if fault := runtime().first_fault():
         raise AssertionError(f"{fault.decode()}, in {kernel}")
 

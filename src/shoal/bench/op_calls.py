@@ -32,7 +32,7 @@ from shoal.quant.matrix import Experts, Matrix
 
 T = TypeVar("T")
 
-HEAD = "Head"
+HEAD, TAIL = "Head", "Layer tails"
 _BY_NAME = {
     "fetch_experts": "Expert cache", "route_and_fetch": "Expert cache",
     "prefetch_experts": "Expert cache",
@@ -124,6 +124,8 @@ def found(kind: type[T], value: object) -> Iterator[T]:
 
 def part_of(op: str, arguments: Mapping[str, Any], target: Target) -> str:
     """The name of the part of the model that a call computes, such as "Attention"."""
+    if op == "layer_tail":
+        return TAIL
     values, spec, parts = list(arguments.values()), target.spec, []
     for experts in found(Experts, values):
         parts.append(

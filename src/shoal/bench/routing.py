@@ -29,7 +29,7 @@ FORMAT = 1  # of the report and of the traces
 ROUND_ROWS = (1, 8, 15)
 RESIDENT_FRACTIONS = (0.1, 0.25, 0.4, 0.6, 0.8)
 POLICIES = ("static", "LRU", "decayed use")  # the last is the engine's
-_ROUTING_OPS = ("route", "route_swiglu", "route_and_fetch")
+_ROUTING_OPS = ("route", "route_swiglu", "route_and_fetch", "layer_tail")
 
 Choices = list[list[int]]  # one layer's routed experts, for each row of one pass
 

@@ -24,6 +24,8 @@ from shoal.kernels.batch import (
     RopeCosSin,
     RouterLogits,
     Routing,
+    TailResults,
+    TailWeights,
 )
 from shoal.kernels.exchange import reference as exchange_reference
 from shoal.kernels.gemm import reference as gemm_reference
@@ -37,6 +39,7 @@ from shoal.kernels.kv_quant.layout import (
 )
 from shoal.kernels.moe import reference as moe_reference
 from shoal.kernels.norm import reference as norm_reference
+from shoal.kernels.persistent import reference as persistent_reference
 from shoal.kernels.sampling import reference as sampling_reference
 from shoal.kernels.sampling.state import FinishedRound, NextSpans, SampledTokens, SamplerState
 from shoal.quant.matrix import Experts, Linear, Matrix
@@ -89,6 +92,20 @@ class Backend(Protocol):
         counters: Counters,
     ) -> tuple[Tensor, Activations]:  # fmt: skip
         """`project`, then `add_norm`."""
+
+    # Most of a layer at once: persistent/
+
+    def takes_layer_tail(self, weights: TailWeights) -> bool:
+        """Whether `layer_tail` can run these weights on the current card, and is quicker there."""
+
+    def layer_tail(
+        self, stream: Tensor, attended: Activations, weights: TailWeights, eps: float,
+        batch: Batch, counters: Counters,
+    ) -> TailResults:  # fmt: skip
+        """For a single row, all from attention's output to the next layer's QKV, in one launch.
+
+        It gives the bits of `project_onto`, `matmul`, `route_swiglu`, `project_onto` and `matmul`.
+        """
 
     # The expert cache: moe/
 
@@ -243,6 +260,8 @@ class TorchBackend:
     route_swiglu = staticmethod(gemm_reference.route_swiglu)
     project = staticmethod(gemm_reference.project)
     project_onto = staticmethod(gemm_reference.project_onto)
+    takes_layer_tail = staticmethod(persistent_reference.takes_layer_tail)
+    layer_tail = staticmethod(persistent_reference.layer_tail)
     embed = staticmethod(gemm_reference.embed)
     add_norm = staticmethod(norm_reference.add_norm)
     total = staticmethod(norm_reference.total)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shoal.checkpoint.spec import ExpertsSpec
 from shoal.core import MAX_ROUND_ROWS
-from shoal.quant.matrix import Experts, Matrix, cdiv
+from shoal.quant.matrix import Experts, Linear, Matrix, cdiv
 
 OUTLIER_FROM = 2.0**15  # activations this large are kept apart, since float16 ends at 65,504
 OUTLIER_SCALE = 2.0**29  # dividing by this takes OUTLIER_FROM to float16's least normal number
@@ -39,6 +39,13 @@ class Counters:
     def __init__(self, device: torch.device) -> None:
         self.device, self._taken, self._size = device, 0, 0
         self._block = torch.empty(0, dtype=torch.int32, device=device)
+
+    @staticmethod
+    def over(zeros: Tensor) -> Counters:
+        """Hands out these first, which a kernel has zeroed."""
+        counters = Counters(zeros.device)
+        counters._block, counters._size = zeros, len(zeros)
+        return counters
 
     def take(self, count: int) -> Tensor:
         size = 4 * cdiv(count, 4)  # Triton compiles anew for a pointer not aligned to 16 bytes
@@ -200,6 +207,27 @@ class DeferredMatmul(NamedTuple):
     weights: Matrix | Experts
     x: Activations  # for experts, a row for each pair of a token and one of its experts
     routing: Routing | None = None
+
+
+class TailWeights(NamedTuple):
+    """Those of a layer's tail: all that lies between its attention and the next layer's."""
+
+    output: Matrix  # attention's output projection
+    mlp_norm: Tensor
+    router: Matrix
+    bias: Tensor | None
+    spec: ExpertsSpec
+    gate_up: Experts
+    down: Experts
+    next_norm: Tensor
+    next_qkv: Linear
+
+
+class TailResults(NamedTuple):
+    stream: Tensor  # as it leaves the layer
+    routing: Routing
+    next_qkv: Tensor  # partial sums, as in `RawQKV`
+    counters: Counters  # for the next tail, which then needs no launch to zero its own
 
 
 class Ring(NamedTuple):

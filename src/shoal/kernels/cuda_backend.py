@@ -29,6 +29,7 @@ from shoal.kernels.moe.expert_cache import (
 )
 from shoal.kernels.moe.routing import route
 from shoal.kernels.norm.rms_norm import add_norm, join, norm, norms, total
+from shoal.kernels.persistent.layer_tail import layer_tail, takes_layer_tail
 from shoal.kernels.sampling.accept import accept, open_blocks
 from shoal.kernels.sampling.next_round import next_round
 from shoal.kernels.sampling.sample import sample
@@ -47,6 +48,8 @@ class CudaBackend(TorchBackend):
     route_swiglu = staticmethod(route_swiglu)
     project = staticmethod(project)
     project_onto = staticmethod(project_onto)
+    takes_layer_tail = staticmethod(takes_layer_tail)
+    layer_tail = staticmethod(layer_tail)
     embed = staticmethod(embed)
     add_norm = staticmethod(add_norm)
     total = staticmethod(total)

@@ -7,6 +7,9 @@ A layer computes, on a float32 residual stream x:
 
 Attention and the MLPs return their last matmul undone, as a `DeferredMatmul`. One kernel then runs
 it, adds it to the stream and begins the next norm.
+
+A layer's tail is all that lies between its attention and the next layer's. For a single row, the
+back end may run that as one operation.
 """
 
 from __future__ import annotations
@@ -15,7 +18,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, starmap
 
 import torch
 from torch import Tensor
@@ -32,11 +35,12 @@ from shoal.kernels.batch import (
     RopeCosSin,
     RouterLogits,
     Routing,
+    TailWeights,
     uses_decode_kernels,
 )
 from shoal.kv.device.layer import LayerCache
 from shoal.models.loader import WeightLoader
-from shoal.models.tensor_parallel import TPGroup
+from shoal.models.tensor_parallel import SINGLE_RANK_GROUP, TPGroup
 from shoal.quant.matrix import Experts, Linear, Matrix, leading_rows
 
 
@@ -54,8 +58,9 @@ class Attention:
             self.head_norms = weights.vectors(f"{name}.attn_k_norm", f"{name}.attn_q_norm")
 
     def __call__(
-        self, x: Activations, cos_sin: RopeCosSin, batch: Batch, cache: LayerCache
+        self, x: Activations | Tensor, cos_sin: RopeCosSin, batch: Batch, cache: LayerCache
     ) -> DeferredMatmul:
+        """`x` is the normalised stream, or its QKV sums if the last layer's tail has made them."""
         queries: Queries | RawQKV = self._project(self.qkv, self.spec.heads, x, cos_sin)
         if batch.rows > 1:  # for a single row the attention kernel does this, saving a launch
             assert isinstance(queries, RawQKV)
@@ -68,8 +73,10 @@ class Attention:
         """Cache keys and values without attending, as a drafter does for its context."""
         self.ops.rope(self._project(self.kv, 0, x, cos_sin), batch, cache.kv)
 
-    def _project(self, weights: Linear, heads: int, x: Activations, cos_sin: RopeCosSin) -> RawQKV:
-        sums, model = self.ops.matmul(weights, x), self.model
+    def _project(
+        self, weights: Linear, heads: int, x: Activations | Tensor, cos_sin: RopeCosSin
+    ) -> RawQKV:
+        sums, model = self.ops.matmul(weights, x) if isinstance(x, Activations) else x, self.model
         return RawQKV(sums, heads, self.head_norms, model.eps, cos_sin, model.scales.attention)
 
     def link_prefetch(self, following: Matrix) -> Matrix:
@@ -205,6 +212,16 @@ class Layer:
             else DenseMLP(ops, weights, name, spec.mlp_width, scale)
         )
 
+    def tail(self, following: Layer) -> TailWeights | None:
+        """None unless the layer has experts, all on the card, with gate and up in one matrix."""
+        mlp = self.mlp
+        if not isinstance(mlp, ExpertMLP) or mlp.cache or len(mlp.gate_up) > 1:
+            return None
+        return TailWeights(
+            self.attention.output, self.mlp_norm, mlp.router[0], mlp.bias, mlp.spec, mlp.gate_up[0],
+            mlp.down, following.attention_norm, following.attention.qkv,
+        )  # fmt: skip
+
 
 @dataclass
 class ForwardState:
@@ -241,6 +258,12 @@ class Stack:
             mlp.next_mlp = after
         for layer in reversed(self.layers):
             following = layer.attention.link_prefetch(layer.mlp.link_prefetch(following))
+        # The layers whose tail is one operation. Ranks would have to exchange sums within it.
+        self.tails = {
+            i: tail
+            for i, tail in enumerate(starmap(Layer.tail, pairwise(self.layers)))
+            if tail and group is SINGLE_RANK_GROUP and ops.takes_layer_tail(tail)
+        }
         # A stage of a layer split ends on the norm with which the next stage's layers begin.
         final_norm = weights.vector("next_norm" if "next_norm" in weights else "output_norm")
         self._norms = [*(layer.attention_norm for layer in self.layers), final_norm]
@@ -290,13 +313,22 @@ class Stack:
             )
 
         cos_sin, run = self.rope_cos_sin(batch), self.layers[state.layer : state.layer + layers]
+        last = state.layer + len(run) - 1  # must leave `state.normed`, which a tail does not
+        qkv, counters = None, batch.counters  # what a tail hands on
         with self._experts_supplied(run, batch):
             for i, layer in enumerate(run, state.layer):
-                add_to_stream(
-                    layer.attention(state.normed, cos_sin[layer.rope], batch, caches[i]),
-                    layer.mlp_norm,
+                output = layer.attention(
+                    state.normed if qkv is None else qkv, cos_sin[layer.rope], batch, caches[i]
                 )
-                add_to_stream(layer.mlp(state.normed, batch), self._norms[i + 1])
+                if batch.rows == 1 and i < last and i in self.tails:
+                    state.x, _, qkv, counters = self.ops.layer_tail(
+                        state.x, output.x, self.tails[i], self.spec.eps, batch, counters
+                    )
+                else:
+                    add_to_stream(output, layer.mlp_norm)
+                    del output  # for a prefill's memory, as above
+                    add_to_stream(layer.mlp(state.normed, batch), self._norms[i + 1])
+                    qkv = None
                 if (reserved := state.tapped.get(i)) is not None:
                     reserved.copy_(state.x[-len(reserved) :])
                 elif i in taps:

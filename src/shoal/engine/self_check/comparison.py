@@ -28,7 +28,9 @@ from shoal.quant.matrix import Matrix
 from shoal.quant.tiles import TILE_ROWS
 
 OPERATIONS = tuple(
-    n for n in vars(TorchBackend) if n[0] != "_" and callable(getattr(TorchBackend, n))
+    n
+    for n in vars(TorchBackend)
+    if not n.startswith(("_", "takes_")) and callable(getattr(TorchBackend, n))
 )
 
 
@@ -99,7 +101,8 @@ class Comparison:
 
     @property
     def unreached(self) -> list[str]:
-        return [name for name in OPERATIONS if name not in self.worst]
+        """Of those that small models call. A large one's own first layers check `layer_tail`."""
+        return [name for name in OPERATIONS if name not in (*self.worst, "layer_tail")]
 
     @contextmanager
     def watching(self, ops: Backend) -> Iterator[None]:
@@ -284,7 +287,7 @@ def _differences(where: str, actual: Any, expected: Any, live: Tensor | None) ->
         yield from _differences(where, next(rows), next(rows), expected.positions >= 0)
     elif isinstance(expected, int | float | None):
         yield where, 0.0 if isinstance(actual, type(expected)) and actual == expected else math.inf
-    elif not isinstance(expected, Routing):
+    elif not isinstance(expected, Routing | Counters):
         actual_parts, parts = _parts_of(actual), _parts_of(expected)
         if not parts:
             raise TypeError(f"There is no rule to compare a {type(expected).__name__}")

@@ -78,7 +78,9 @@ def compare_first_layers(runner: Runner) -> Comparison:
     pages, rng = cdiv(tokens, PAGE_TOKENS), random.Random(0)
     short, spec = runner.alone(), runner.target.spec
     short.target = copy(runner.target)
-    short.target.spec = replace(spec, layers=spec.layers[:_LAYERS])
+    # A single row's tail leads into the following layer, so that round has one more.
+    layers = _LAYERS + (_LAYERS - 1 in runner.target.stack.tails)
+    short.target.spec = replace(spec, layers=spec.layers[:layers])
     short.target.stack = copy(runner.target.stack)
     short.target.stack.layers = runner.target.stack.layers[:_LAYERS]
     if spec.ranks > 1:  # other ranks may skip the check, so this one must not wait for them
@@ -100,6 +102,7 @@ def compare_first_layers(runner: Runner) -> Comparison:
         passes.fill_page(0, 0)
         passes.round([Span(0, start, drafts)], rows=4, drafts=None)
         # One row runs different kernels from several.
+        short.target.stack.layers = runner.target.stack.layers[:layers]
         passes.round([Span(0, start, drafts[:1])], rows=1, drafts=None)
     return comparison
 

@@ -51,9 +51,6 @@ struct Piece {
     }
 };
 
-// In the epilogues, 16 lanes hold one token's outputs in one band. This is a lane's output.
-DEVICE word lane_n() { return threadIdx.x % 16; }
-
 // A load that the compiler will not move down to where its value is used.
 DEVICE float early(const float* at) { return __uint_as_float(load((const word*)at)); }
 
@@ -71,9 +68,7 @@ struct ResidualEpilogue {
     }
 
     DEVICE void finish(const Arguments& a, int row, int n, bool live, float value) const {
-        // Every block must find the same scale, so all use the row's first 16 channels. It is their
-        // geometric mean, which one huge channel barely moves.
-        float scale = power_of_two(sum_of<16>(log_two(fmaf(sample, sample, a.eps + 1e-12f))) / -32);
+        float scale = rough_scale(sample, a.eps);
         float x = old + value, y = x * scale;
         live &= n < OUTPUTS;
         float squares = sum_of<16>(live ? fmaf(y, y, a.eps * scale * scale) : 0);

@@ -17,6 +17,7 @@
 //                            same weights run together and L2 serves all but the first
 #pragma once
 #include <activations.cuh>
+#include <epilogue.cuh>
 #include <weights.cuh>
 
 constexpr int BANDS_EACH = (OUTPUTS + 15) / 16;  // of the first matrix, or of one of its experts
@@ -105,5 +106,3 @@ struct Item {
         return token < count ? own : head;
     }
 };
-
-DEVICE float swiglu(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }

@@ -1,1 +1,1 @@
-"""One launch for most of a layer, for a single row."""
+"""The persistent kernel: most of a layer in one launch, for a single row."""

@@ -22,28 +22,10 @@ DEVICE void store_relaxed(word* at, word v) {
     asm volatile("st.relaxed.gpu.global.b32 [%0],%1;" ::"l"(at), "r"(v) : "memory");
 }
 
-#if REREADS
-// The thread's number is read anew at each use. Otherwise the compiler keeps every offset that it
-// derives from it for the whole kernel, and spills some.
-DEVICE uint3 thread_index() {
-    word v;
-    asm volatile("mov.u32 %0,%%tid.x;" : "=r"(v));
-    __builtin_assume(v < 32 * WARPS);
-    return {v, 0, 0};
-}
-#define threadIdx thread_index()
-#endif
+// Polls after which a message counts as lost: several seconds' worth, where a wait takes a few
+// microseconds. They are counted and not timed, since a clock would run on while another process
+// has the card.
+constexpr int PATIENCE = 1 << 24;
 
-DEVICE void sleep_ns(word ns) { asm volatile("nanosleep.u32 %0;" ::"r"(ns)); }
-
-DEVICE word cycles() {
-    word v;
-    asm volatile("mov.u32 %0,%%clock;" : "=r"(v)::"memory");
-    return v;
-}
-
-DEVICE word wall_ns() {
-    word v;
-    asm volatile("mov.u32 %0,%%globaltimer_lo;" : "=r"(v)::"memory");
-    return v;
-}
+// Aborts the launch. The host's next wait for the card then fails, so no result is ever read.
+DEVICE void give_up() { asm volatile("trap;"); }

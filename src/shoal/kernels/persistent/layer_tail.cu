@@ -1,8 +1,9 @@
 // For a single row, everything between one layer's attention and the next's, in one launch:
 // the output projection, the router, the experts, and the next layer's QKV projection.
 //
-// All BLOCKS blocks must run at once, since each waits for the others' messages. Before it waits,
-// a block requests the weights that it needs next. layer_tail.py defines the macros.
+// Each block waits for the others' messages, so all BLOCKS must run at once, which a cooperative
+// launch guarantees. Before it waits, a block requests the weights that it needs next. Every sum
+// has the order that it has in decode_gemm.cu and combine.cu. layer_tail.py defines the macros.
 #define COLUMNS HIDDEN
 #define WEIGHT_SCALE 1
 #include <product.cuh>
@@ -30,21 +31,17 @@ using Activated = Message<PER_TOKEN * EXPERT_WIDTH, 0>;
 constexpr int LOGITS_AT = 2 * Normed::WORDS + Activated::WORDS;
 static_assert(LOGITS_AT + ROUTER_PARTS * EXPERTS == MAIL_WORDS);
 
-enum Moment { NEVER, AT_START, AFTER_OUTPUT, AFTER_CHOICE, AFTER_GATE_UP, AFTER_DOWN, AT_END };
-
 struct Arguments {
     Operand output, router, gate_up, shared_gate_up, down, shared_down, first_qkv, second_qkv;
     const half* attended;
     const int *outliers, *positions;
     const float *stream, *mlp_norm, *next_norm, *bias;
     float *summed, *qkv;
+    int* ids;
+    float* topk_weights;
     word *mail, *next_mail;  // this launch zeroes the next one's
-    int* late;               // set if a message did not come
-    const char* next_weights;
-    word* clocks;
-    int next_band_bytes, next_lines;  // of each band of `next_weights`, to prefetch
     float eps, routed_scale;
-    int qkv_at, down_at, next_at, small_at, most_lines, later_lines, step_bytes, pause_ns;
+    int prefetch_lines;  // that a block may ask L2 for at once
 };
 
 struct Shared {
@@ -59,17 +56,11 @@ struct Shared {
     float scores[EXPERTS], bias[EXPERTS], topk_weights[32], norm_scale, rough_scales[2];
     alignas(16) int keys[EXPERTS];
     int chosen[32], ids[32], position, outliers;
-    word clocks[24];
 };
 static_assert(sizeof(Shared) <= SHARED_ROOM);
 
 DEVICE Shared& shared() { return *(Shared*)shared_memory(); }
-DEVICE word lane_n() { return threadIdx.x % 16; }
 DEVICE bool last_warp() { return warp() == WARPS - 1; }
-
-DEVICE void mark(int i) {
-    if (CLOCKED && threadIdx.x == THREADS - 1) shared().clocks[i] = cycles();
-}
 
 // A block's EACH consecutive items of COUNT. Any past the end repeat the last, and are not stored.
 template <int COUNT, int EACH = each_of(COUNT)>
@@ -90,11 +81,6 @@ struct Share {
         }
     }
 };
-
-// As in ResidualEpilogue.
-DEVICE float rough_scale(float sample, float eps) {
-    return power_of_two(sum_of<16>(log_two(fmaf(sample, sample, eps + 1e-12f))) / -32);
-}
 
 // As in decode_gemm.cu's Norm.
 DEVICE float norm_scale(const float* squares) {
@@ -127,13 +113,13 @@ DEVICE void add_and_send(const Arguments& a, int which, word i, word band, bool 
 
 DEVICE void send_swiglu(const Arguments& a, word band, bool live, float sum) {
     float gate = __fmul_rn(sum, shared().norm_scale), up = __shfl_xor_sync(ALL_LANES, gate, 8);
-    float value = __fdividef(gate, 1 + __expf(-gate)) * up;
+    float value = swiglu(gate, up);
     Activated{a.mail + 2 * Normed::WORDS}.send(8 * band + lane_n(), value, live && lane_n() < 8);
 }
 
 // A barrier. True for the whole block if any thread's message did not come.
-DEVICE bool any_late(const Arguments& a, bool came) {
-    if (!came) *a.late = 1;
+DEVICE bool any_late(bool came) {
+    if (!came) give_up();
     return __syncthreads_or(!came);
 }
 
@@ -164,44 +150,6 @@ DEVICE void keep_mail_cached(const Arguments& a) {
     for_own_mail([&](word at) { prefetch(a.mail + at); });
 }
 
-DEVICE void prefetch_bytes(const Arguments& a, const void* from, int bytes) {
-    ROLLED for (int at = threadIdx.x * a.step_bytes; at < bytes; at += PREFETCHERS * a.step_bytes)
-        prefetch((const char*)from + at);
-}
-
-// Asks L2 for the weights that are due at this moment, of those that do not depend on the routing.
-DEVICE void prefetch_due(const Arguments& a, Moment now) {
-    if (threadIdx.x >= PREFETCHERS) return;
-    if (now <= AFTER_OUTPUT && a.small_at == now) {
-        constexpr int RUN_WORDS = Logits::BAND_WORDS / ROUTER_PARTS;
-        Share<ROUTER_RUNS> runs;
-        Share<EXPERT_BANDS> bands;
-        word end = runs[each_of(ROUTER_RUNS) - 1] + 1, last = bands[each_of(EXPERT_BANDS) - 1];
-        if (runs.any())
-            prefetch_bytes(a, a.router.bands + runs[0] * RUN_WORDS, 4 * RUN_WORDS * (end - runs[0]));
-        if (bands.any())
-            prefetch_bytes(
-                a, SharedGateUp::run_at(a.shared_gate_up, bands[0]).band,
-                4 * SharedGateUp::BAND_WORDS * (last + 1 - bands[0])
-            );
-    }
-    if (now <= AFTER_GATE_UP && a.qkv_at == now)
-        with_own_qkv(a, [&](auto& product, auto share, const Operand& matrix, int) {
-            int bytes = 4 * product.BAND_WORDS * (share[QKV_EACH - 1] + 1 - share[0]);
-            const word* first = product.run_at(matrix, share[0]).band;
-            if (share.any()) prefetch_bytes(a, first, min(bytes, 128 * a.most_lines));
-        });
-    if (now >= AFTER_GATE_UP && a.next_at == now)
-        ROLLED for (word band = blockIdx.x * OWN; band < min((int)blockIdx.x * OWN + OWN, BANDS); band++)
-            prefetch_bytes(a, a.next_weights + band * a.next_band_bytes, 128 * a.next_lines);
-}
-
-template <class P, class Locate>
-DEVICE void prefetch_later(const Arguments& a, const P& product, Locate locate) {
-    if (P::STEPS > P::HELD && product.active)
-        P::prefetch_lines(locate, P::HELD_LINES, a.later_lines, a.step_bytes);
-}
-
 // Copies the launch's inputs to shared memory, and multiplies by the output projection.
 DEVICE void project_output(const Arguments& a) {
     Shared& s = shared();
@@ -229,9 +177,9 @@ DEVICE void project_output(const Arguments& a) {
         copy_cached<4>(s.bias + e, a.bias + e);
     if (!threadIdx.x) copy_cached<4>(&s.position, a.positions);
     commit_copies();
-    keep_mail_cached(a), prefetch_later(a, output, locate), prefetch_due(a, AT_START);
+    keep_mail_cached(a), output.prefetch_rest(locate, a.prefetch_lines);
     await_copies_except<1>();
-    __syncthreads(), mark(1);
+    __syncthreads();
     if (s.outliers) {
         ROLLED for (word at = 8 * threadIdx.x; at < ATTENDED; at += 8 * THREADS)
             *(uint4*)(s.x.outliers + at) = stream4((const word*)(a.attended + at));
@@ -257,7 +205,7 @@ DEVICE bool receive_logits(const Arguments& a) {
     if (e < 0) return true;
     if (e < 32) s.chosen[e] = EXPERTS;
     word parts[ROUTER_PARTS];
-    bool came = poll(a.pause_ns, [&] {
+    bool came = poll([&] {
         bool all = true;
         UNROLLED for (int i = 0; i < ROUTER_PARTS; i++)
             parts[i] = load_relaxed(a.mail + LOGITS_AT + e + i * EXPERTS);
@@ -294,19 +242,9 @@ DEVICE void rank_experts() {
     }
 }
 
-// Ends a phase with `finish`, and requests the next one's weights.
-template <class Finish, class Request>
-DEVICE void hand_over(int phase, Finish finish, Request request) {
-    if (EARLY) request();
-    __syncthreads(), mark(phase);
-    finish(), mark(phase + 1);
-    if (!EARLY) __syncthreads(), request();
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, 1) layer_tail(const Arguments a) {
+    let_next_start(), await_previous();
     Shared& s = shared();
-    if (CLOCKED && threadIdx.x == THREADS - 1) s.clocks[22] = wall_ns();
-    mark(0);
     Share<BANDS> own;
     project_output(a);
 
@@ -318,13 +256,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) layer_tail(const Argume
     };
     Logits logits;
     logits.active = runs.any(), logits.request(locate_logits);
-    __syncthreads(), mark(2);
+    __syncthreads();
     own.finish([&](word i, word band, bool live) {
         add_and_send(a, 0, i, band, live, Output::total(s.sums, i, a.output));
     });
-    mark(3), prefetch_due(a, AFTER_OUTPUT);
-    if (any_late(a, Normed{a.mail}.receive(s.x, s.notes, a.pause_ns))) return;
-    mark(4);
+    if (any_late(Normed{a.mail}.receive(s.x, s.notes))) return;
     if (last_warp()) {
         float scale = norm_scale(s.notes), rough = rough_scale(s.notes[BANDS + lane_n()], a.eps);
         if (!lane()) s.norm_scale = scale, s.rough_scales[1] = rough;
@@ -336,20 +272,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) layer_tail(const Argume
     };
     SharedGateUp shared_gate_up;
     shared_gate_up.active = shared_bands.any(), shared_gate_up.request(locate_shared);
-    __syncthreads(), mark(5);
+    __syncthreads();
     runs.finish([&](word i, word run, bool live) {
         float part = __fmul_rn(Logits::total(s.sums, i, a.router), s.norm_scale);
         word at = run % ROUTER_PARTS * EXPERTS + run / ROUTER_PARTS * 16 + lane_n();
         if (live) send_float(a.mail + LOGITS_AT + at, part);
     });
     shared_gate_up.multiply(locate_shared, s.x, s.shared_sums);
-    mark(6);
-    if (any_late(a, receive_logits(a))) return;
-    mark(7);
+    if (any_late(receive_logits(a))) return;
 
     // The routed experts' gates and ups.
     keep_mail_cached(a), rank_experts();
-    __syncthreads(), mark(8);
+    __syncthreads();
     const int* chosen = s.chosen;
     Share<TOP_K * EXPERT_BANDS> routed;
     auto locate_routed = [&](word i) {
@@ -367,34 +301,26 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) layer_tail(const Argume
     };
     GateUp gate_up;
     gate_up.active = routed.any(), gate_up.request(locate_routed);
-    prefetch_later(a, gate_up, locate_routed);
-    if (a.down_at == AFTER_CHOICE && own.any())
-        Down::prefetch_lines(locate_down, 0, a.most_lines, a.step_bytes);
-    prefetch_due(a, AFTER_CHOICE);
+    gate_up.prefetch_rest(locate_routed, a.prefetch_lines);
     shared_bands.finish([&](word i, word band, bool live) {
         float sum = SharedGateUp::total(s.shared_sums, i, a.shared_gate_up);
         send_swiglu(a, TOP_K * EXPERT_BANDS + band, live, sum);
     });
     Router router = {nullptr, nullptr, nullptr, s.ids, s.topk_weights, 0, a.routed_scale};
     if (warp() == WARPS - 2) router.record(0, s.position >= 0, s.scores, chosen);
-    mark(9);
     gate_up.multiply(locate_routed, s.x, s.sums);
     Down down;
-    down.active = own.any();
-    auto finish_gate_up = [&] {
-        routed.finish([&](word i, word band, bool live) {
-            send_swiglu(a, band, live, GateUp::total(s.sums, i, a.gate_up));
-        });
-    };
-    hand_over(10, finish_gate_up, [&] { down.request(locate_down); });
-    if (a.down_at != AFTER_CHOICE) prefetch_later(a, down, locate_down);
-    if (!ONE_DOWN && own.any())
-        SharedDown::prefetch_lines(locate_shared_down, 0, a.most_lines, a.step_bytes);
+    down.active = own.any(), down.request(locate_down);
+    __syncthreads();
+    routed.finish([&](word i, word band, bool live) {
+        send_swiglu(a, band, live, GateUp::total(s.sums, i, a.gate_up));
+    });
+    down.prefetch_rest(locate_down, a.prefetch_lines);
+    if (!ONE_DOWN && own.any()) SharedDown::prefetch_lines(locate_shared_down, 0, a.prefetch_lines);
 
     // Down, and the experts' weighted sum.
     Activated activated = {a.mail + 2 * Normed::WORDS};
-    if (any_late(a, !own.any() || activated.receive(s.x, nullptr, a.pause_ns))) return;
-    mark(12), prefetch_due(a, AFTER_GATE_UP);
+    if (any_late(!own.any() || activated.receive(s.x, nullptr))) return;
     down.multiply(locate_down, s.x, s.sums);
     PieceSums* shared_down_sums = s.sums + OWN * TOP_K * Down::PIECES;
     if constexpr (!ONE_DOWN) {
@@ -417,29 +343,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) layer_tail(const Argume
     // The next layer's QKV.
     with_own_qkv(a, [&](auto& qkv, auto share, const Operand& matrix, int first_output) {
         auto locate = [&](word i) { return qkv.run_at(matrix, share[i]); };
-        qkv.active = share.any();
-        hand_over(13, finish_down, [&] { qkv.request(locate); });
-        if (a.qkv_at == NEVER || a.most_lines < QKV_EACH * qkv.LINES) prefetch_later(a, qkv, locate);
-        prefetch_due(a, AFTER_DOWN);
+        qkv.active = share.any(), qkv.request(locate);
+        __syncthreads();
+        finish_down();
+        qkv.prefetch_rest(locate, a.prefetch_lines);
         Normed normed = {a.mail + Normed::WORDS};
-        if (any_late(a, !share.any() || normed.receive(s.x, s.notes, a.pause_ns))) return;
-        mark(15);
+        if (any_late(!share.any() || normed.receive(s.x, s.notes))) return;
         if (last_warp()) {
             float scale = norm_scale(s.notes);
             if (!lane()) s.norm_scale = scale;
         }
         qkv.multiply(locate, s.x, s.sums);
         for_own_mail([&](word at) { a.next_mail[at] = 0; });
-        prefetch_due(a, AT_END);
-        __syncthreads(), mark(16);
+        __syncthreads();
         share.finish([&](word i, word band, bool live) {
             float value = __fmul_rn(qkv.total(s.sums, i, matrix), s.norm_scale);
             if (live) a.qkv[first_output + 16 * band + lane_n()] = value;
         });
     });
-    mark(17);
-    if (CLOCKED && threadIdx.x == THREADS - 1) {
-        s.clocks[23] = wall_ns();
-        ROLLED for (int i = 0; i < 24; i++) a.clocks[24 * blockIdx.x + i] = s.clocks[i];
-    }
+    if (word pair = threadIdx.x; !blockIdx.x && pair < PER_TOKEN)
+        a.ids[pair] = s.ids[pair], a.topk_weights[pair] = s.topk_weights[pair];
 }

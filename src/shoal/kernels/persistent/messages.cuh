@@ -2,11 +2,11 @@
 //
 // A message starts as zeros, and each word is stored once, inverted. So a word shows by itself that
 // it has arrived, and readers poll the data: there is no fence, and no counter to wait for first.
-// No arithmetic gives the NaNs whose inverses are 0 and ESCAPE.
+// The inverses of 0 and ESCAPE are NaNs with the sign set. A GPU's arithmetic never gives those,
+// whatever NaN it is given, so broken weights cannot stall a reader.
 #pragma once
-#include <gpu_scope.cuh>
-// After gpu_scope.cuh, which may redefine threadIdx.
 #include <activations.cuh>
+#include <gpu_scope.cuh>
 
 constexpr int THREADS = 32 * WARPS;
 constexpr word ESCAPE = 1;
@@ -15,11 +15,9 @@ DEVICE void send_float(word* to, float value) { store_relaxed(to, ~__float_as_ui
 
 // Repeats `attempt` until it is true. False if that takes more than PATIENCE tries.
 template <class Attempt>
-DEVICE bool poll(word pause_ns, Attempt attempt) {
-    ROLLED for (int tries = 0; tries < PATIENCE; tries++) {
+DEVICE bool poll(Attempt attempt) {
+    ROLLED for (int tries = 0; tries < PATIENCE; tries++)
         if (attempt()) return true;
-        if (pause_ns) sleep_ns(pause_ns);
-    }
     return false;
 }
 
@@ -57,11 +55,11 @@ struct Message {
 
     // Copies this thread's part to shared memory. False if it did not come.
     template <int ROOM>
-    DEVICE bool receive(Planes<ROOM>& x, float* notes, word pause_ns) const {
+    DEVICE bool receive(Planes<ROOM>& x, float* notes) const {
         constexpr int TURNS = (POLLED / 4 + THREADS - 1) / THREADS;
         uint4 got[TURNS];
         auto first_word = [](int turn) -> word { return 4 * (threadIdx.x + turn * THREADS); };
-        bool came = poll(pause_ns, [&] {
+        bool came = poll([&] {
             bool all = true;
             UNROLLED for (int turn = 0; turn < TURNS; turn++)
                 got[turn] = first_word(turn) < POLLED ? load_relaxed4(words + first_word(turn))
@@ -84,7 +82,7 @@ struct Message {
         ROLLED for (int i = 0; i < 4 * TURNS; i++) {
             word pair = first_word(i / 4) + i % 4, ordinary, outliers;
             if (pair >= PAIRS || ((word*)x.ordinary)[pair] != ~ESCAPE) continue;
-            came &= poll(pause_ns, [&] {
+            came &= poll([&] {
                 ordinary = load_relaxed(words + POLLED + 2 * pair);
                 outliers = load_relaxed(words + POLLED + 2 * pair + 1);
                 return ordinary && outliers;

@@ -3,6 +3,7 @@
 // Loading and multiplying are separate calls, so that weights can travel while the row is awaited.
 // The row's two planes are two columns of the MMA's B operand, so outliers need no second pass.
 #pragma once
+#include <epilogue.cuh>
 #include <messages.cuh>
 #include <weights.cuh>
 
@@ -28,9 +29,8 @@ template <int WIDTH, class Weights>
 DEVICE auto load_piece(Weights& weights, const word* band, word chunk)
     -> decltype(void(weights.first)) {
     const word* tile = band + chunk / 4 * (Weights::BAND_WORDS / TILES);
-    weights.load(
-        (const word*)unhoisted((const char*)tile), 0
-    );  // hidden, so offsets stay constants
+    // The address is hidden from the optimiser, so that the loads' offsets stay constants.
+    weights.load((const word*)unhoisted((const char*)tile), 0);
 }
 
 template <int WIDTH, int BYTES, int CHUNKS>
@@ -43,81 +43,73 @@ DEVICE void load_piece(Rows<BYTES, CHUNKS>& weights, const word* band, word chun
 }
 
 // RUNS runs, each one of a band's PARTS parts. `locate(i)` gives the i-th. The warps take turns at
-// their pieces, and each holds up to DEPTH.
+// their pieces, and each holds one at a time in its registers.
 template <template <int> class Encoding, int WIDTH, int RUNS, int PARTS = 1>
 struct Product {
     static constexpr int CHUNKS = SAME<Encoding<1>, F32<1>> ? 1 : 4;
     using Weights = Encoding<CHUNKS>;
     static constexpr int PIECES = WIDTH / (64 * CHUNKS) / PARTS, TURNS = RUNS * PIECES;
     static constexpr int BAND_WORDS = Weights::BAND_WORDS / TILES * (WIDTH / 256);
-    static constexpr int STEPS = (TURNS + WARPS - 1) / WARPS, HELD = STEPS < DEPTH ? STEPS : DEPTH;
     static constexpr int LINES = (BAND_WORDS + 31) / 32;  // of a band
-    static constexpr int HELD_LINES = HELD * WARPS * LINES / PIECES;
 
     bool active;  // otherwise the block has no share
-    Weights weights[HELD];
+    Weights weights;
 
     static DEVICE Run run_at(const Operand& matrix, word band) {
         return {matrix.bands + (unsigned long long)band * BAND_WORDS, matrix.headroom};
     }
 
     template <class Locate>
-    DEVICE void load(int slot, word turn, Locate locate) {
+    DEVICE void load(word turn, Locate locate) {
         Run run = locate(turn / PIECES);
-        load_piece<WIDTH>(weights[slot], run.band, (run.first_piece + turn % PIECES) * CHUNKS);
+        load_piece<WIDTH>(weights, run.band, (run.first_piece + turn % PIECES) * CHUNKS);
     }
 
     template <class Locate>
     DEVICE void request(Locate locate) {
-        UNROLLED for (int slot = 0; slot < HELD; slot++) {
-            word turn = warp() + slot * WARPS;
-            if (active && turn < TURNS) load(slot, turn, locate);
-            else weights[slot] = {};  // or its registers would count as in use from the start
-        }
+        if (active && warp() < TURNS) load(warp(), locate);
+        else weights = {};  // or its registers would count as in use from the start
         keep_order();
     }
 
     // Asks L2 for the runs' lines from `first` on, but for no more than `most`.
     template <class Locate>
-    static DEVICE void prefetch_lines(Locate locate, int first, int most, int step_bytes) {
+    static DEVICE void prefetch_lines(Locate locate, int first, int most) {
         if (threadIdx.x >= PREFETCHERS) return;
         int end = min(RUNS * LINES, first + most);
-        ROLLED for (int line = first + threadIdx.x; line < end; line += PREFETCHERS) {
-            auto at = (const char*)(locate((word)line / LINES).band + (word)line % LINES * 32);
-            ROLLED for (int offset = 0; offset < 128; offset += step_bytes) prefetch(at + offset);
-        }
+        ROLLED for (int line = first + threadIdx.x; line < end; line += PREFETCHERS)
+            prefetch(locate((word)line / LINES).band + (word)line % LINES * 32);
+    }
+
+    // The same for the pieces that `request` had no room for.
+    template <class Locate>
+    DEVICE void prefetch_rest(Locate locate, int most) const {
+        if (TURNS > WARPS && active) prefetch_lines(locate, WARPS * LINES / PIECES, most);
     }
 
     template <class Locate, int ROOM>
     DEVICE void multiply(Locate locate, const Planes<ROOM>& x, PieceSums* sums) {
         const half* plane = (lane_g() % 2 ? x.outliers : x.ordinary) + 8 * lane_t();
-        ROLLED for (word first = warp(); active && first < TURNS; first += HELD * WARPS) {
-            UNROLLED for (int slot = 0; slot < HELD; slot++) {
-                word turn = first + slot * WARPS;
-                if (turn >= TURNS) break;
-                Run run = locate(turn / PIECES);
-                word column = run.first_column + (run.first_piece + turn % PIECES) * 64 * CHUNKS;
-                float acc[2][4] = {};
-                UNROLLED for (int i = 0; i < 2 * CHUNKS; i++)
-                    weights[slot]
-                        .unpack(i / 2, i % 2, run.headroom)
-                        .multiply(acc[i % 2], *(const uint4*)(plane + column + 32 * i));
-                if (STEPS > HELD && turn + HELD * WARPS < TURNS)
-                    load(slot, turn + HELD * WARPS, locate);
-                UNROLLED for (int row = 0; row < 2; row++)
-                    if (!lane_t())
-                        sums[turn][lane_g() + 8 * row] = {
-                            acc[0][2 * row] + acc[1][2 * row],
-                            acc[0][2 * row + 1] + acc[1][2 * row + 1]
-                        };
-            }
-            if (STEPS <= HELD) break;
+        ROLLED for (word turn = warp(); active && turn < TURNS; turn += WARPS) {
+            Run run = locate(turn / PIECES);
+            word column = run.first_column + (run.first_piece + turn % PIECES) * 64 * CHUNKS;
+            float acc[2][4] = {};
+            UNROLLED for (int i = 0; i < 2 * CHUNKS; i++)
+                weights.unpack(i / 2, i % 2, run.headroom)
+                    .multiply(acc[i % 2], *(const uint4*)(plane + column + 32 * i));
+            if (TURNS > WARPS && turn + WARPS < TURNS) load(turn + WARPS, locate);
+            UNROLLED for (int row = 0; row < 2; row++)
+                if (!lane_t())
+                    sums[turn][lane_g() + 8 * row] = {
+                        acc[0][2 * row] + acc[1][2 * row], acc[0][2 * row + 1] + acc[1][2 * row + 1]
+                    };
+            if (TURNS <= WARPS) break;
         }
     }
 
     // The lane's output of a run, once a barrier has followed `multiply`.
     static DEVICE float total(const PieceSums* sums, word run, const Operand& matrix) {
-        word n = threadIdx.x % 16;
+        word n = lane_n();
         float ordinary = 0, outliers = 0;
         UNROLLED for (int i = 0; i < PIECES; i++) {
             float2 piece = sums[run * PIECES + i][n];

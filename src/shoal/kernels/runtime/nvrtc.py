@@ -35,6 +35,7 @@ class Kernel(NamedTuple):
     name: str
     threads: int
     constants: tuple[tuple[str, Constant], ...]
+    cooperative: bool = False  # its blocks all run at once, or else the launch is refused
 
     @property
     def source(self) -> str:
@@ -47,6 +48,10 @@ class Kernel(NamedTuple):
 
 def kernel(name: str, threads: int, **constants: Constant) -> Kernel:
     return Kernel(name, threads, tuple(constants.items()))
+
+
+def is_overlap_asked() -> bool:
+    return _OVERLAP_ASKED
 
 
 def overlaps(arch: int) -> bool:
@@ -105,6 +110,14 @@ def run(kernel: Kernel, grid: Sequence[int], shared_bytes: int, args: Sequence[A
     parameters = (ctypes.c_void_p * 1)(ctypes.addressof(fields))
     stream, blocks = torch._C._cuda_getCurrentRawStream(device), (*grid, 1, 1)[:3]
     driver.cuCtxSetCurrent(context)  # a new thread has no context until it makes a CUDA call
+    if kernel.cooperative:
+        _checked(
+            driver.cuLaunchCooperativeKernel(
+                function, *blocks, kernel.threads, 1, 1, shared_bytes, stream,
+                ctypes.addressof(parameters),
+            )
+        )  # fmt: skip
+        return
     if _OVERLAP_ASKED and overlaps(current_arch()):
         config = _overlapping(blocks, kernel.threads, shared_bytes, stream)
         _checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(parameters), 0))
