@@ -15,6 +15,7 @@ from shoal.engine.rounds import Span
 from shoal.engine.runner import Runner
 from shoal.engine.self_check.first_start import compare_first_layers
 from shoal.kernels.backend import TorchBackend
+from shoal.kernels.kv_quant.layout import ColdAttentionModes
 from shoal.kv.config import CacheConfig, KVConfig
 from shoal.models.loader import WeightLoader
 from shoal.models.target import Target
@@ -25,6 +26,7 @@ from tests.conftest import needs_gpu
 from tests.engine.support import generate, random_tokens, started
 
 STEPS, ROWS = 96, 8
+ALL_HOT = ColdAttentionModes(False, False)
 
 
 def runner_of(spec, ops, device, folder):
@@ -44,7 +46,7 @@ def plain_and_drafted(runner):
     """Each token of a reply with its log-probabilities: by plain steps, and then by rounds."""
 
     def run(span):
-        runner.start_round([span], runner.shape(len(span.tokens), 1, None, alternatives=True))
+        runner.start_round([span], runner.shape(len(span.tokens), 1, None, True, ALL_HOT))
         [outcome] = runner.finish_round()
         assert outcome.finite
         return list(zip(outcome.tokens, outcome.logprobs, outcome.alternatives, strict=True))
@@ -70,7 +72,7 @@ def test_the_kernel_gives_plain_steps_the_bits_of_rounds_with_drafts(tmp_path):
     with noting() as launches:
         for rows in (1, ROWS):
             words = torch.tensor(rounds.describe([], rows, 1), dtype=torch.int32).to(runner.device)
-            runner.round_without_graph(runner.shape(rows, 1, None, alternatives=False), words)
+            runner.round_without_graph(runner.shape(rows, 1, None, False, ALL_HOT), words)
     assert [launch.name for launch in launches].count("layer_tail") == 3
     compile_ahead(launches, silent)
     plain, drafted = plain_and_drafted(runner)

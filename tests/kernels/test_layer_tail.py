@@ -1,4 +1,4 @@
-"""The persistent kernel gives the bits of the separate launches, and is taken only where it fits."""
+"""The persistent kernel gives the bits of the separate launches, and is taken where it fits."""
 
 from dataclasses import replace
 
