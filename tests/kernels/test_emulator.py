@@ -29,6 +29,7 @@ class Swap(NamedTuple):
     name: str = "swap"
     threads: int = 64
     source: str = SOURCE
+    cooperative: bool = False
 
 
 def swap(partner, barrier, dynamic=False, outputs=64, shared_bytes=256):
