@@ -82,7 +82,10 @@ def test_blocks_run_in_waves_as_many_as_fit():
 
 def test_a_fast_prompt_ends_with_exact_chunks():
     assert [*chunks(8192, 4096, False)] == [(0, 4096, False), (4096, 8191, False)]
-    assert [*chunks(8192, 4096, True)] == [(0, 4096, True), (4096, 6080, True), (6080, 8191, False)]
+    assert [*chunks(32768, 4096, True)] == [*chunks(32768, 4096, False)]  # nothing is skipped yet
+    assert [*chunks(40960, 4096, True)][-4:] == [
+        (28672, 32768, False), (32768, 36864, True), (36864, 38848, True), (38848, 40959, False),
+    ]  # fmt: skip
 
 
 def test_a_chunks_blocks_do_the_models_arithmetic():

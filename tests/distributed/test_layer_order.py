@@ -125,6 +125,7 @@ def test_no_link_is_raced_for_and_each_stage_works_on_its_own_card(pair, modelle
         assert generate(engine, prompt, Noting(), max_tokens=3, reuse=True).tokens == expected
         engine.offload()
         # The second prompt's chunk pauses in and between the stages, while the first decodes.
+        monkeypatch.setattr("shoal.engine.loop.QUICK_TURN_CONTEXT", 0)
         engine._loop._pacer.layers = lambda now, left: 1
         requests = [request_for(p, Noting(), max_tokens=7, reuse=True) for p in (prompt, [7] * 40)]
         first, second = run_together(engine, requests)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from shoal.core import NoDrafts
+from shoal.engine import graphs
 from shoal.engine.rounds import Span
 from shoal.speculation.speculator import Speculator
 from tests.engine.scripts import Drafts, SumInThrees
@@ -96,6 +97,28 @@ def test_seeded_requests_get_what_they_get_a_round_at_a_time(trained, device, lo
             assert reply.logprobs == plain.logprobs
         ours, theirs = ([row.logprob for row in each.logprobs] for each in (reply, plain))
         np.testing.assert_allclose(ours, theirs, atol=0.02)  # rounding may move a 4-bit level
+
+
+def test_graphs_may_be_evicted_while_rounds_run_ahead(trained, device, monkeypatch):
+    if device != "cuda":
+        pytest.skip("Only a GPU has graphs.")
+    launcher = trained.runner.launcher
+    drafting(trained, True, None)
+    with in_turn(trained):
+        expected = run_together(trained, random_requests(random.Random(2), 12, 100))
+    trained._loop.drain()
+    monkeypatch.setattr(graphs, "MAX_GRAPHS", 2)
+    for shape in list(launcher._graphs)[:-1]:
+        del launcher._graphs[shape]
+    requests = random_requests(random.Random(2), 12, 100)
+    with (
+        mock.patch.object(launcher, "_capture", wraps=launcher._capture) as captures,
+        counting(trained) as shapes,
+    ):
+        groups = requests[:1], requests[1:3], requests[3:4], requests[4:]
+        found = [reply for group in groups for reply in run_together(trained, group)]
+    assert captures.call_count > 5 and shapes and len(launcher._graphs) == 2
+    assert [r.logprobs for r in found] == [r.logprobs for r in expected]
 
 
 def test_auto_runs_ahead_and_its_drafts_are_accepted(trained):
@@ -244,6 +267,13 @@ def test_a_round_can_be_read_again_if_ctrl_c_came_while_other_cards_were_read(cp
     cpu_engine._loop.drain()
     runner.start_round([Span(0, 0, [5])], runner.shape(1, 1, None, alternatives=False))
     assert runner.finish_round() == runner.finish_round()
+
+
+def test_a_request_is_told_if_saving_its_reply_fails():
+    engine, fault = fake_engine(physical_pages=8, host_blocks=64), RuntimeError("no copy")
+    with mock.patch.object(engine.runner.storage, "save_rings", side_effect=fault):
+        [reply] = run_together(engine, [request_for([1, 2], max_tokens=70, reuse=True)])
+    assert reply.error is fault
 
 
 def test_the_idle_time_after_a_reply_is_not_taken_for_its_surplus_rounds_cost():

@@ -11,6 +11,7 @@ from shoal.speculation.replay import ReplayProposer
 from tests.builders.folders import write_drafter, write_laguna, write_llama
 from tests.engine.support import VOCAB, Reply, generate, random_tokens, request_for, started
 from tests.models.comparison import Comparison, route_freely_only_last
+from tests.reuse.fake_runner import fake_engine
 
 
 def short_chunks(plan):
@@ -78,6 +79,14 @@ def test_a_fast_prefill_is_exact_within_its_budget_and_reads_everything_at_the_e
     assert scores["fast"][-2048:] == pytest.approx(scores["exact"][-2048:], rel=0, abs=rounding)
 
 
+def test_a_fast_prefill_cuts_no_chunk_in_which_it_skips_nothing():
+    engine = fake_engine(physical_pages=48, host_blocks=0, context=3072)
+    engine._loop._kv = engine._loop._kv._replace(fast_prefill=True)
+    generate(engine, random_tokens(2300), max_tokens=1)
+    size = engine.runner.capacity.chunk_tokens
+    assert [start for start, _ in engine.runner.prefilled] == list(range(0, 2299, size))
+
+
 def test_neither_the_pool_nor_a_drafter_changes_a_fast_prefill(tmp_path, device):
     """It takes three full layers for the prompt's body to reach the reply's hot pages."""
     model = write_llama(tmp_path, layers=3)
@@ -111,6 +120,7 @@ def test_a_prefill_pauses_between_layers_for_running_requests_and_keeps_its_bits
     tmp_path, device, monkeypatch
 ):
     monkeypatch.setattr(loop, "SLICE_SECONDS", 0)
+    monkeypatch.setattr(loop, "QUICK_TURN_CONTEXT", 0)  # these chunks are short enough for graphs
     folder = write_laguna(tmp_path / "model", layers=9, width=64, expert_width=32, dense_width=32)
     settings = {"context": 1024, "kv_bits": 4, "draft": write_drafter(tmp_path / "d", folder)}
     prompt, asked = random_tokens(700), {"max_tokens": 1, "logprobs": 5}

@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 
 from shoal.core import NoDrafts
+from shoal.engine import loop
 from shoal.engine import runner as runner_module
 from shoal.engine.graphs import Direct
 from shoal.engine.rounds import Span
 from shoal.engine.warmup import launches, scoring_launches
 from shoal.kv.config import CacheConfig, KVConfig
 from tests.builders.folders import write_drafter, write_laguna
-from tests.engine.support import generate, random_tokens, started
+from tests.engine.support import generate, random_tokens, request_for, started
 
 TEXT = random_tokens(1500)
 TURNS = (3, 70, 64, 129, 500, 17, 200, 31, 380)  # new tokens, each on the conversation so far
@@ -50,6 +51,30 @@ def test_a_turn_that_only_the_device_can_place_gives_what_an_unpadded_chunk_does
     found, replays = converse(*pair, "cpu", as_a_gpu_does)
     assert replays >= len(TURNS)
     np.testing.assert_allclose(found, expected, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("quick", [True, False])
+def test_beside_a_reply_a_turn_replays_whole_unless_its_context_is_long(
+    tmp_path, device, monkeypatch, quick
+):
+    monkeypatch.setattr(loop, "SLICE_SECONDS", 0)
+    if not quick:
+        monkeypatch.setattr(loop, "QUICK_TURN_CONTEXT", 0)
+    folder = write_laguna(tmp_path, layers=5, width=64, expert_width=32, dense_width=32)
+    with started(folder, device) as engine:
+        runner, stream = engine.runner, request_for([1], NoDrafts())
+        if device == "cpu":
+            monkeypatch.setattr(runner_module, "Graphs", Direct)
+            runner.pads_turns, runner.turns = True, Direct(runner.turn, runner.device)
+        alone = generate(engine, TEXT[:30], max_tokens=2)
+        engine.submit(stream)
+        engine.step()
+        late, tokens = request_for(TEXT[:30], max_tokens=2), []
+        engine.submit(late)
+        with mock.patch.object(runner.turns, "start", wraps=runner.turns.start) as replays:
+            while late.stats.rounds < 2:
+                tokens += [t for u in engine.step() if u.request is late for t in u.tokens]
+    assert replays.call_count == quick and tokens == alone.tokens
 
 
 def test_a_turn_is_padded_alike_with_a_drafter_whose_window_is_shorter(pair, device, tmp_path):

@@ -26,7 +26,7 @@ from tests.kernels.compile_for import AUTO, HALF, META, laguna, weights_of
 XS = 2048, 64, 8192, 512, 8
 
 
-def as_a_pause_moves(tensor, device, non_blocking):
+def as_a_pause_moves(tensor, device, non_blocking, copy):
     """The meta device has no bytes to copy, and only the allocations count."""
     return torch.empty_like(tensor, device=device)
 

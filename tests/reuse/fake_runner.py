@@ -117,6 +117,9 @@ class FakeRunner:
         )
         return "states"
 
+    def graph_for(self, span, encodes, fast):
+        return None
+
     def replay_prefill(self, span, encodes, fast):
         return False
 

@@ -27,7 +27,7 @@ from shoal.engine.rounds import Span
 from shoal.engine.runner import Runner
 from shoal.kernels.kv_quant.layout import PageFormat
 from shoal.kernels.runtime import nvrtc
-from shoal.kv.config import EXACT_TOKENS
+from shoal.kv.config import KVConfig
 from shoal.quant.encoding import Encoding
 from shoal.quant.matrix import cdiv
 
@@ -90,10 +90,10 @@ def launches(run: Callable[[], object]) -> Counter[Launch]:
 
 def chunks(tokens: int, size: int, fast: bool) -> Iterator[tuple[int, int, bool]]:
     """The start and end of each chunk of a prompt, and whether it is fast, as in engine/loop.py."""
-    start, exact_from = 0, (tokens - 1 - EXACT_TOKENS) // PAGE_TOKENS * PAGE_TOKENS * fast
+    start, kv = 0, KVConfig(fast_prefill=fast)
     while start < tokens - 1:
-        end = min(start // size * size + size, exact_from if start < exact_from else tokens - 1)
-        yield start, end, start < exact_from
+        end, skips = kv.cut_chunk(start, min(start // size * size + size, tokens - 1), tokens)
+        yield start, end, skips
         start = end
 
 

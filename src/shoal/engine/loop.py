@@ -16,15 +16,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from shoal.core import (
-    MAX_SPAN_ROWS,
-    PAGE_TOKENS,
-    FinishReason,
-    Request,
-    TokenLogprobs,
-    Update,
-    check_tokens,
-)
+from shoal.core import MAX_SPAN_ROWS, FinishReason, Request, TokenLogprobs, Update, check_tokens
 from shoal.engine import ahead
 from shoal.engine.ahead import NextSpan
 from shoal.engine.device import out_of_memory, ran_out_of_memory
@@ -32,11 +24,11 @@ from shoal.engine.executor import Executor, PrefillChunk
 from shoal.engine.rounds import Outcome, RoundShape, Span, kinds_of
 from shoal.engine.scheduler import Scheduler, SequenceState
 from shoal.errors import BrokenModelError, ShoalError
-from shoal.kv.config import EXACT_TOKENS
 from shoal.kv.prefix.index import Prefix
 from shoal.speculation.speculator import RoundCost, Speculator
 
 SLICE_SECONDS = 0.1  # of prefill, between two rounds of the requests that are decoding
+QUICK_TURN_CONTEXT = 32768  # tokens; after more, even a turn may take longer than a slice
 _MIN_LAYERS = 4  # one of Laguna's full layers and its sliding ones, so that slices cost alike
 
 
@@ -186,19 +178,24 @@ class Loop:
 
     def _next_chunk(self, sequence: SequenceState, end: int) -> PrefillChunk:
         request, start, tokens = sequence.request, sequence.cached, sequence.tokens
-        exact_from = (len(tokens) - 1 - EXACT_TOKENS) // PAGE_TOKENS * PAGE_TOKENS
-        fast = self._kv.fast_prefill and start < exact_from
-        end = min(end, exact_from) if fast else end
-        layers = None
-        if any(other.decoding for other in self._scheduler.running):
-            self._pacer.pace((sequence.slot, end - start))
-            layers = self._pacer.layers(time.perf_counter(), self._executor.layers_left)
+        end, fast = self._kv.cut_chunk(start, end, len(tokens))
         span = Span(sequence.slot, start, tokens[start:end])
         scored = tokens[start + 1 : end + 1] if request.scores_prompt else ()
         alternatives = sequence.params.logprobs or 0
-        return PrefillChunk(
-            span, sequence.proposer.uses_drafter, fast, layers, scored, alternatives
-        )
+        chunk = PrefillChunk(span, sequence.proposer.uses_drafter, fast, None, scored, alternatives)
+        if not any(other.decoding for other in self._scheduler.running) or self._is_quick(chunk):
+            return chunk
+        self._pacer.pace((sequence.slot, end - start))
+        layers = self._pacer.layers(time.perf_counter(), self._executor.layers_left)
+        return chunk._replace(layers=layers)
+
+    def _is_quick(self, chunk: PrefillChunk) -> bool:
+        """Whether it is a turn whose graph is no longer than a slice. A graph cannot pause."""
+        return not chunk.scored and chunk.span.start < QUICK_TURN_CONTEXT and all(
+            runner.expert_cache is None  # or it may fetch most of the experts
+            and runner.graph_for(chunk.span, chunk.uses_drafter, chunk.fast)
+            for runner in self._executor.runners
+        )  # fmt: skip
 
     def _prefill_and_start_round(self, sequence: SequenceState, end: int) -> None:
         logprobs = self._start_chunk(sequence, end)
@@ -446,7 +443,8 @@ class Loop:
 
         logprobs = [] if params.logprobs is None else outcome.token_logprobs(params.logprobs)
         if finish:
-            self._scheduler.remove(self.sequences.pop(request), cacheable=outcome.finite)
+            self._scheduler.remove(sequence, cacheable=outcome.finite)
+            del self.sequences[request]  # only now, so that an error in saving it is reported
         else:
             if request.constraint:
                 request.constraint.advance(new)

@@ -241,19 +241,25 @@ class Runner:
             encoded = Span(slot, start + skip, tokens[skip:])
             tail = self._batch(encoded, batch.rows - skip) if skip else batch
             caches = self.cache.for_prefill(batch, pattern)
-            state = paused.to(self.device) if paused else self._begin_chunk(batch, taps, skip)
+            state = self._resume(paused) if paused else self._begin_chunk(batch, taps, skip)
             stack.advance(state, layers, batch, caches, taps)
             if state.layer < len(stack.layers):
                 self._paused = state.to(torch.device("cpu"))  # a round needs the workspace
                 return None
-            self._chunk_result = read_later(self._end_chunk(state, batch, drafter, tail))
+            words = self._end_chunk(state, batch, drafter, tail)
+        self._chunk_result = read_later(words)  # not on the workspace's stream: see `Workspace`
         return state.normed.rows(slice(len(tokens)))
+
+    def _resume(self, paused: ForwardState) -> ForwardState:
+        try:
+            return paused.to(self.device)
+        finally:
+            paused.free()  # it is pinned, and the workspace's stream has used it: see `Workspace`
 
     def turn_shape(self, span: Span, encodes: bool, fast: bool = False) -> TurnShape | None:
         """None unless the chunk is a turn."""
         kv, rows = self.capacity.kv, next((n for n in TURN_BUCKETS if n >= len(span.tokens)), 0)
-        skips_pages = kv.chunk_pattern(span.start, fast) != kv.chunk_pattern(span.start)
-        if not (self.pads_turns and rows) or skips_pages:
+        if not (self.pads_turns and rows) or (fast and kv.skips_pages(span.start)):
             return None
         return TurnShape(min(rows, self.capacity.chunk_tokens), bool(self._taps(encodes)))
 

@@ -19,6 +19,11 @@ class Workspace:
 
     PyTorch aborts the process if a pool is destroyed while any is in use, or during a capture. So
     no garbage is collected then: it may hold the workspace of a model that was never closed.
+
+    Graphs are captured on its stream. When a pinned tensor is freed, PyTorch records an event on
+    each stream that has copied it. During a capture that event is invalid, and a later pinned
+    allocation fails with "invalid argument". So what is pinned and copied here must be freed at
+    once, not left to another thread that may hold it through a traceback or a stack frame.
     """
 
     def __init__(self, nbytes: int, device: torch.device) -> None:

@@ -58,6 +58,16 @@ class KVConfig(NamedTuple):
             return ChunkPattern(tail, _UNLIMITED_PAGES)
         return ChunkPattern(tail, self.fast_tokens // PAGE_TOKENS - tail, not attend.recent)
 
+    def skips_pages(self, start: int) -> bool:
+        """Whether a fast chunk from position `start` reads less than an exact one."""
+        return self.chunk_pattern(start, fast=True) != self.chunk_pattern(start)
+
+    def cut_chunk(self, start: int, end: int, prompt_tokens: int) -> tuple[int, bool]:
+        """Where a chunk ends, and whether it is fast. One that is stops before the exact tokens."""
+        exact_from = (prompt_tokens - 1 - EXACT_TOKENS) // PAGE_TOKENS * PAGE_TOKENS
+        fast = self.fast_prefill and start < exact_from and self.skips_pages(start)
+        return min(end, exact_from) if fast else end, fast
+
 
 class CacheConfig(NamedTuple):
     """The sizes that the memory plan chose for the cache."""

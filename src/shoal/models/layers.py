@@ -217,13 +217,19 @@ class ForwardState:
 
     def to(self, device: torch.device) -> ForwardState:
         """The copies are only queued on the GPU, so those on the host must not be read there."""
-        move = partial(Tensor.to, device=device, non_blocking=True)
+        move = partial(Tensor.to, device=device, non_blocking=True, copy=True)
         # Allocated in the same order as in `Stack.enter`. Another would fragment the workspace.
         x = move(self.x)
         tapped = {i: move(tap) for i, tap in self.tapped.items()}
         planes, *rest = self.normed
         normed = Activations(move(planes), *(None if t is None else move(t) for t in rest))
         return ForwardState(self.layer, x, normed, tapped)
+
+    def free(self) -> None:
+        """Give up its memory now, whoever still refers to its tensors."""
+        for tensor in (self.x, *self.normed, *self.tapped.values()):
+            if tensor is not None:
+                tensor.set_()
 
 
 class Stack:
