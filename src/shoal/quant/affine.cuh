@@ -11,8 +11,8 @@ struct Affine : Tiled<128 * BITS + 64 * HAS_M + 64, 15, 4, CHUNKS> {
         const word* tile = this->load_levels(band, chunk);
         const word* own = tile + 128 * BITS + 16 * lane_t() + 2 * lane_g();
         if (BITS == 5) fifths.load(tile + 512, this->first);
-        if (HAS_M) m = load2(own);
-        d = load2(own + 64 * HAS_M);
+        if (HAS_M) m = stream2(own);
+        d = stream2(own + 64 * HAS_M);
     }
 
     DEVICE Halves unpack(int c, int s, int headroom) const {

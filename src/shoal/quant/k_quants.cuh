@@ -9,10 +9,10 @@ struct WithMins : Tiled<BITS == 4 ? 576 : 704, 10, 4, CHUNKS> {
 
     DEVICE void load(const word* band, word chunk) {
         const word* tile = this->load_levels(band, chunk);
-        x = ::load(tile + 512 + lane()), y = ::load(tile + 544 + lane() / 2);
-        d = load2(tile + 560 + 2 * lane_g());
+        x = stream1(tile + 512 + lane()), y = stream1(tile + 544 + lane() / 2);
+        d = stream2(tile + 560 + 2 * lane_g());
         UNROLLED for (int c = 0; c < (BITS == 5 ? CHUNKS : 0); c++)
-            high[c] = ::load(tile + lane() + 32 * this->first + 576 + 32 * c);
+            high[c] = stream1(tile + lane() + 32 * this->first + 576 + 32 * c);
     }
 
     // (1024 + scale, 1024 + min) -> (d scale, -dmin min), each in the units of the row's weights.
@@ -48,9 +48,9 @@ struct Q6_K : Tiled<840, 8, 4, CHUNKS> {
     DEVICE void load(const word* band, word chunk) {
         const word* tile = this->load_levels(band, chunk);
         UNROLLED for (int c = 0; c < CHUNKS; c++)
-            high[c] = load2(tile + 2 * lane() + 64 * this->first + 512 + 64 * c);
-        scales = load2(tile + 768 + 16 * lane_t() + 2 * lane_g());
-        d = ::load(tile + 832 + lane_g());
+            high[c] = stream2(tile + 2 * lane() + 64 * this->first + 512 + 64 * c);
+        scales = stream2(tile + 768 + 16 * lane_t() + 2 * lane_g());
+        d = stream1(tile + 832 + lane_g());
     }
 
     DEVICE Halves unpack(int c, int s, int headroom) const {

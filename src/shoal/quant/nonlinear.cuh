@@ -27,7 +27,7 @@ struct IQ4_NL : Nonlinear<IQ4_NL_CODEBOOK, 576, 15, CHUNKS> {
     uint2 d;
 
     DEVICE void load(const word* band, word chunk) {
-        d = load2(this->load_levels(band, chunk) + 512 + 16 * lane_t() + 2 * lane_g());
+        d = stream2(this->load_levels(band, chunk) + 512 + 16 * lane_t() + 2 * lane_g());
     }
 
     DEVICE Halves unpack(int c, int s, int headroom) const {
@@ -56,7 +56,7 @@ struct MXFP4 : Nonlinear<MXFP4_CODEBOOK, 544, 15, CHUNKS> {
     word exponents;
 
     DEVICE void load(const word* band, word chunk) {
-        exponents = ::load(this->load_levels(band, chunk) + 512 + lane());
+        exponents = stream1(this->load_levels(band, chunk) + 512 + lane());
     }
 
     DEVICE Halves unpack(int c, int s, int headroom) const {
@@ -75,8 +75,8 @@ struct NVFP4 : Nonlinear<MXFP4_CODEBOOK, 592, 15, CHUNKS> {
     DEVICE void load(const word* band, word chunk) {
         const word *tile = this->load_levels(band, chunk), *own = tile + 512 + lane() / 2 * 4;
         if (CHUNKS == 4) scales = stream4(own);
-        else scales.x = ::load(own + this->first);
-        global_scales = load2(tile + 576 + 2 * lane_g());
+        else scales.x = stream1(own + this->first);
+        global_scales = stream2(tile + 576 + 2 * lane_g());
     }
 
     // An E4M3's bits, moved to a float16's place, read as 2**-8 of its value. The codebook is

@@ -20,9 +20,9 @@ struct SignedGrid : Tiled<WORDS, 11 + HALVINGS, 0, CHUNKS> {
         const word* tile = this->find_tile(band, chunk);
         UNROLLED for (int i = 0; i < WHOLE; i++) indices[i].load(tile + 128 * i, this->first);
         signs.load(tile + 128 * WHOLE, this->first);
-        if (SPARE_BITS == 8) spare = ::load(tile + 128 * WHOLE + 128 + lane());
+        if (SPARE_BITS == 8) spare = stream1(tile + 128 * WHOLE + 128 + lane());
         if (SPARE_BITS) scales.load(tile + WORDS - scales.WORDS, this->first);
-        else scales.d = ::load(tile + WORDS - 8 + lane_g());
+        else scales.d = stream1(tile + WORDS - 8 + lane_g());
     }
 
     DEVICE word entry(int c, int number) const {

@@ -19,10 +19,10 @@ struct SubScales {
 
     DEVICE void load(const word* at, word first) {
         word own = lane() / (32 / OWNERS);
-        if (CHUNKS == 4) low = load2(at + 2 * own);
-        else low.x = ::load(at + 2 * own + first / 2);
-        if (BITS == 6) high = ::load(at + 2 * OWNERS + own);
-        d = ::load(at + WORDS - 8 + lane_g());
+        if (CHUNKS == 4) low = stream2(at + 2 * own);
+        else low.x = stream1(at + 2 * own + first / 2);
+        if (BITS == 6) high = stream1(at + 2 * OWNERS + own);
+        d = stream1(at + WORDS - 8 + lane_g());
     }
 
     // 1024 plus the lane's integers in the top row and the bottom, as a pair of float16s.

@@ -11,8 +11,8 @@ struct Symmetric : Tiled<128 * BITS + 2048 / GROUP, 15, BITS % 8, CHUNKS> {
         const word *tile = this->load_levels(band, chunk), *scales = tile + 128 * BITS;
         UNROLLED for (int c = 0; c < (BITS == 8 ? CHUNKS : 0); c++)
             odd[c] = stream4(tile + 4 * lane() + 128 * this->first + 512 + 128 * c);
-        if (GROUP == 32) d = load2(scales + 16 * lane_t() + 2 * lane_g());
-        else d.x = d.y = ::load(scales + lane_t() / 2 * 8 + lane_g());
+        if (GROUP == 32) d = stream2(scales + 16 * lane_t() + 2 * lane_g());
+        else d.x = d.y = stream1(scales + lane_t() / 2 * 8 + lane_g());
     }
 
     DEVICE Halves unpack(int c, int s, int headroom) const {

@@ -17,10 +17,10 @@ struct Ternary : Tiled<GROUP == 32 ? 200 : 232, 12 + 3, 0, CHUNKS> {
     DEVICE void load(const word* band, word chunk) {
         const word* tile = this->find_tile(band, chunk);
         low.load(tile, this->first);
-        if (CHUNKS == 4) high = load2(tile + 128 + 2 * lane());
-        else high.x = ::load(tile + 128 + 2 * lane() + this->first / 2);
+        if (CHUNKS == 4) high = stream2(tile + 128 + 2 * lane());
+        else high.x = stream1(tile + 128 + 2 * lane() + this->first / 2);
         if (GROUP == 16) scales.load(tile + 192, this->first);
-        else scales.d = ::load(tile + 192 + lane_g());
+        else scales.d = stream1(tile + 192 + lane_g());
     }
 
     DEVICE Halves unpack(int c, int s, int headroom) const {

@@ -112,7 +112,7 @@ struct ChunkWords {
 
     DEVICE void load(const word* at, word first) {
         if (CHUNKS == 4) words = stream4(at + 4 * lane());
-        else words.x = ::load(at + 4 * lane() + first);
+        else words.x = stream1(at + 4 * lane() + first);
     }
 
     DEVICE word operator[](int c) const { return part(words, c); }

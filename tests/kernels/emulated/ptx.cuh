@@ -174,6 +174,8 @@ inline float __fmul_rn(float a, float b) { return a * b; }
 
 inline word load(const word* at) { return __ldg(at); }
 inline uint2 load2(const word* at) { return __ldg((const uint2*)at); }
+inline word stream1(const word* at) { return load(at); }
+inline uint2 stream2(const word* at) { return load2(at); }
 inline uint4 stream4(const word* at) { return __ldg((const uint4*)at); }
 inline word unhoisted(word v) { return v; }
 inline const char* unhoisted(const char* at) { return at; }

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from shoal.core import MAX_ROUND_ROWS
 from shoal.kernels.batch import uses_decode_kernels
 from shoal.kernels.runtime.nvrtc import MAX_SHARED_BYTES
+from shoal.kernels.runtime.sms import multiprocessors
 from shoal.quant import codebooks
 from shoal.quant.encoding import Encoding
 from shoal.quant.matrix import cdiv
@@ -22,7 +23,6 @@ SHORT_CHUNK_ROWS = 1024
 # Passes share a launch shape if the same one of these is the first to reach their number of rows.
 ROW_CLASSES = (1, 8, MAX_ROUND_ROWS, SHORT_CHUNK_ROWS, 1 << 30)
 _FEW_BANDS, _MAX_PARTS = 32, 8
-_ONE_WAVE = 132  # blocks that a large card runs at once, one on each multiprocessor
 
 
 class GemmProblem(NamedTuple):
@@ -37,6 +37,7 @@ class GemmProblem(NamedTuple):
     norms: bool  # the kernel finishes its input's RMS norm
     tf32: bool  # some of the weights are multiplied as TF32
     float16_sums: bool
+    combined: int = 0  # how many experts of a single row the launch adds up, if it is combine.cu's
 
     @property
     def pieces(self) -> int:
@@ -79,7 +80,14 @@ class PrefillShape(NamedTuple):
         return 2048 + max(stages, 64 * self.warps * (16 * self.bands + 4))
 
 
-LaunchShape = DecodeShape | PrefillShape
+class CombineShape(NamedTuple):
+    warps: int  # in a block; for a single row, they take turns at the pieces of all its experts
+    resident: int  # blocks that must fit in a multiprocessor's registers
+
+
+LaunchShape = DecodeShape | PrefillShape | CombineShape
+
+SUM_ONLY_SHAPE = CombineShape(8, 1)  # for several rows, whose matmuls are another launch
 
 chosen: dict[GemmProblem, LaunchShape] = {}  # by the autotuner
 
@@ -92,6 +100,8 @@ def shape_for(problem: GemmProblem) -> LaunchShape:
 def candidates(problem: GemmProblem) -> list[LaunchShape]:
     if not uses_decode_kernels(problem.max_rows):
         return [*_for_prefill(problem)]
+    if problem.combined:
+        return [*_for_combine(problem)]
     groups = 1 if problem.routed or problem.max_rows <= 8 else 2
     shapes = [
         DecodeShape(bands, warps, groups, max(1, min(resident_warps // warps, 16)), eager)
@@ -110,7 +120,7 @@ def _for_decode(problem: GemmProblem) -> list[tuple[int, int, int, bool]]:
         return [(1, 4, 16, False), (1, 1, 16, False), (1, 6, 12, False)]
     if not first:
         return [(1, 6, 12, False), (1, 4, 12, True), (1, 4, 16, False)]
-    if problem.bands <= 2 * _ONE_WAVE and not problem.routed:
+    if problem.bands <= 2 * multiprocessors() and not problem.routed:
         return [(1, 16, 16, False), (1, 16, 16, True), (1, 32, 32, False)]
     single = [(1, 4, 20, False), (1, 4, 24, False)]
     if problem.routed:
@@ -135,12 +145,12 @@ def _for_prefill(problem: GemmProblem) -> list[PrefillShape]:
     return [square, PrefillShape(2, 4, 8, 2) if short else PrefillShape(2, 8, groups, 1)]
 
 
-def combine_shape(problem: GemmProblem, fanout: int) -> tuple[int, int]:
-    """For combine.cu: warps in a block, and blocks that must fit in a multiprocessor."""
-    if problem.max_rows > 1:
-        return 8, 1
-    max_warps, resident = (18, 1) if problem.bands <= _ONE_WAVE else (8, 2)
-    return _fewest_warps(fanout * problem.pieces, max_warps), resident
+def _for_combine(problem: GemmProblem) -> list[CombineShape]:
+    """A block has one band. Large blocks are quicker only if each has an SM to itself."""
+    pieces = problem.combined * problem.pieces
+    large = CombineShape(_fewest_warps(pieces, 18), 1)
+    small = CombineShape(_fewest_warps(pieces, 8), 2)
+    return [large, small] if problem.bands <= multiprocessors() else [small, large]
 
 
 def _fewest_warps(pieces: int, max_warps: int) -> int:

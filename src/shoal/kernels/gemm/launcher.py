@@ -15,7 +15,7 @@ from shoal.errors import ShoalError
 from shoal.kernels.batch import Activations, RouterLogits, Routing, uses_decode_kernels
 from shoal.kernels.gemm import launch_shapes
 from shoal.kernels.gemm.arithmetic import Arithmetic, arithmetic_for
-from shoal.kernels.gemm.launch_shapes import GemmProblem, LaunchShape
+from shoal.kernels.gemm.launch_shapes import CombineShape, GemmProblem, LaunchShape
 from shoal.kernels.moe.routing import router_constants, router_fields
 from shoal.kernels.runtime import nvrtc
 from shoal.kernels.runtime.launch import launch
@@ -25,6 +25,8 @@ from shoal.quant.matrix import Matrix, cdiv
 # How much of the next matmul's weights a kernel prefetches into L2. More would delay its own end.
 _PREFETCH_BYTES = 6 * 2**20
 _MULTI_ROW_PREFETCH_BYTES = 4 * 2**20  # with several rows, a matmul waits less for its weights
+# Up to this many rows, an expert's band is seldom read by two blocks, so L2 need not keep it.
+_READS_ONCE_ROWS = 16
 
 
 class Epilogue(NamedTuple):
@@ -53,6 +55,8 @@ class Gemm(NamedTuple):
     epilogue: Epilogue
     # For a single row, its router's logits and its position: the kernel then fills in `routing`.
     router: tuple[RouterLogits, Tensor] | None = None
+    # For a single row: the epilogue gets the weighted sum of its experts' outputs, from combine.cu.
+    combines: bool = False
 
     @property
     def rows(self) -> int:
@@ -81,12 +85,12 @@ class Gemm(NamedTuple):
         arithmetic = self.arithmetic()
         return GemmProblem(
             encodings, bands, first.columns, max_rows, bool(routing), parts, norms,
-            arithmetic.uses_tf32, arithmetic.float16_sums,
+            arithmetic.uses_tf32, arithmetic.float16_sums, len(x.planes) if self.combines else 0,
         )  # fmt: skip
 
     def constants(self) -> dict[str, nvrtc.Constant]:
         """The macros that gemm.cuh lists."""
-        first, second, x, routing, epilogue, router = self
+        first, second, x, routing, epilogue, router, _ = self
         written = epilogue.next_input.planes if epilogue.next_input else epilogue.out
         assert written is not None and (second or first).scale == first.scale
         one, other, float16_sums = self.arithmetic()
@@ -105,7 +109,7 @@ class Gemm(NamedTuple):
 
     def arguments(self, expert_outputs: Tensor | None = None) -> list[nvrtc.Argument]:
         """The fields of `Arguments` in gemm.cuh."""
-        first, second, x, routing, (_, out, next_input, stream, norm_weight, eps), router = self
+        first, second, x, routing, (_, out, next_input, stream, norm_weight, eps), router, _ = self
         lists = (
             routing.work[1:] if routing and routing.work else (routing and routing.ids, None, None)
         )
@@ -160,6 +164,9 @@ def launch_gemm(gemm: Gemm, shape: LaunchShape | None = None) -> None:
         )
     problem, (first, second, _, routing, *_) = gemm.problem(), gemm
     shape = shape or launch_shapes.shape_for(problem)
+    if isinstance(shape, CombineShape):
+        launch_combine(gemm, None, shape)
+        return
     blocks = shape.blocks(first.bands_each)
     if routing and not uses_decode_kernels(gemm.rows):  # each expert's last block may not be full
         items = routing.ids.numel() // (8 * shape.groups) + first.experts + 1
@@ -170,6 +177,8 @@ def launch_gemm(gemm: Gemm, shape: LaunchShape | None = None) -> None:
         blocks += shape.blocks(second.bands_each) if second else 0
     name = "decode_gemm" if uses_decode_kernels(gemm.rows) else "prefill_gemm"
     constants = gemm.constants() | {k.upper(): v for k, v in shape._asdict().items()}
+    if routing and 1 < gemm.rows <= _READS_ONCE_ROWS:
+        constants["READS_ONCE"] = True
     launch(
         nvrtc.kernel(name, 32 * shape.warps, **constants, PARTS=problem.parts),
         (*((items, blocks) if gemm.items_first else (blocks, items)), problem.parts),
@@ -177,13 +186,13 @@ def launch_gemm(gemm: Gemm, shape: LaunchShape | None = None) -> None:
     )  # fmt: skip
 
 
-def launch_combine(gemm: Gemm, expert_outputs: Tensor | None) -> None:
+def launch_combine(gemm: Gemm, expert_outputs: Tensor | None, shape: CombineShape) -> None:
     """Give the epilogue each row's weighted sum of its experts' outputs.
 
     For a single row `expert_outputs` is None, and the kernel does the experts' matmuls itself.
     """
     problem, fanout = gemm.problem(), len(gemm.x.planes) // gemm.rows
-    warps, resident = launch_shapes.combine_shape(problem, fanout)
+    warps, resident = shape
     constants = {**gemm.constants(), "FANOUT": fanout, "SINGLE_ROW": expert_outputs is None}
     launch(
         nvrtc.kernel("combine", 32 * warps, **constants, WARPS=warps, RESIDENT=resident),

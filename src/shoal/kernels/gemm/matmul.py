@@ -103,8 +103,11 @@ def project_onto(
 def _combine_experts(
     weights: Experts, x: Activations, routing: Routing, epilogue: Epilogue
 ) -> None:
-    outputs = expert_matmul(weights, x, routing) if len(routing.ids) > 1 else None
-    launch_combine(Gemm(weights.routed, weights.shared, x, routing, epilogue), outputs)
+    gemm = Gemm(weights.routed, weights.shared, x, routing, epilogue)
+    if gemm.rows == 1:
+        launch_gemm(gemm._replace(combines=True))
+    else:
+        launch_combine(gemm, expert_matmul(weights, x, routing), launch_shapes.SUM_ONLY_SHAPE)
 
 
 def embed(table: Matrix, tokens: Tensor) -> Tensor:

@@ -38,9 +38,47 @@ DEVICE uint2 load2(const word* at) {
     return v;
 }
 
-// For weights, which are read once and so should not push activations out of L1.
+// A launch defines this if no other block will soon want the weights that it loads. L2 then evicts
+// them before anything else. Weights are loaded by stream1, stream2 and stream4, of so many words.
+#ifndef READS_ONCE
+#define READS_ONCE 0
+#endif
+
+DEVICE unsigned long long evict_first() {
+    unsigned long long policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0,1.0;" : "=l"(policy));
+    return policy;
+}
+
+DEVICE word stream1(const word* at) {
+    if constexpr (!READS_ONCE) return load(at);
+    word v;
+    asm volatile("ld.global.L2::cache_hint.b32 %0,[%1],%2;"
+                 : "=r"(v)
+                 : "l"(at), "l"(evict_first()));
+    return v;
+}
+
+DEVICE uint2 stream2(const word* at) {
+    if constexpr (!READS_ONCE) return load2(at);
+    uint2 v;
+    asm volatile("ld.global.L2::cache_hint.v2.b32 {%0,%1},[%2],%3;"
+                 : "=r"(v.x), "=r"(v.y)
+                 : "l"(at), "l"(evict_first()));
+    return v;
+}
+
+// This one carries most of the bytes, so it also keeps them from pushing activations out of L1.
 DEVICE uint4 stream4(const word* at) {
     uint4 v;
+    if constexpr (READS_ONCE) {
+        asm volatile(
+            "ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {%0,%1,%2,%3},[%4],%5;"
+            : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+            : "l"(at), "l"(evict_first())
+        );
+        return v;
+    }
     asm volatile("ld.global.L1::no_allocate.L2::128B.v4.b32 {%0,%1,%2,%3},[%4];"
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                  : "l"(at));
