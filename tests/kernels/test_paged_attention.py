@@ -4,7 +4,7 @@ import torch
 from shoal.config import Attend
 from shoal.engine.rounds import Span, kinds_of
 from shoal.kernels.attention import decode, paged, selection
-from shoal.kernels.batch import PagedKV, Queries
+from shoal.kernels.batch import PagedKV, Queries, RawQKV
 from shoal.kernels.kv_quant.layout import ColdAttentionModes, Moves, PartialAttention
 from shoal.kv.config import KVConfig
 from tests.kernels.paged import KV_HEADS, PAGE, filled, random_entries
@@ -61,6 +61,28 @@ def test_a_round_matches_its_reference_across_the_switch_to_selection(bits, rule
     assert read.any() and torch.equal(read, layer.cold.interest == 1)
 
 
+def test_rope_inside_a_full_layers_attention_has_the_bits_of_rope_before_it():
+    entries, batch = random_entries(9, 64), batch_of((0, 8 * PAGE - 2, 4), dead=1)
+    turns = cuda.rope_cos_sin(batch.positions, randn(32), 1.0, False, 64)
+    qkv = RawQKV(randn(5, 1, 16 * 64 + 12), 12, randn(2, 64), 1e-6, turns)
+    inside, before = (filled(KVConfig(4, BEST), entries) for _ in range(2))
+    assert torch.equal(
+        attend(cuda, inside, qkv, batch),
+        attend(cuda, before, cuda.rope(qkv, batch, before.hot), batch),
+    )
+    assert torch.equal(inside.hot.pool, before.hot.pool)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_sweep_adds_little_error_to_that_of_the_stored_pages(bits):
+    """Each split has over 8 pages, which the kernel looks up in two runs."""
+    pages = 10 + 9 * paged._SPLITS
+    entries, queries = random_entries(pages, 64), random_queries(3, 64, group=6)
+    entries[0] *= 0.25  # so that every page counts
+    layer, batch = filled(KVConfig(bits), entries), batch_of((0, (pages - 1) * PAGE - 1, 3))
+    assert_near(attend(cuda, layer, queries, batch), attend(reference, layer, queries, batch), 0.01)
+
+
 def test_a_round_with_no_cold_pages_may_skip_them():
     layer, queries = filled(KVConfig(4, BEST), random_entries(3, 64)), random_queries(1, 64)
     arguments = queries, layer.hot, layer.cold, layer.pattern
@@ -107,8 +129,7 @@ def test_each_row_and_head_picks_the_pages_that_hold_its_best_keys_and_ties_go_t
     queries.heads[2] = 0
     layer, batch = filled(KVConfig(4, BEST), entries), batch_of((0, 39 * PAGE, 3))
     view = decode.View(64 * layer.pattern.tail, hot=True)
-    _, hot = decode.attend_in_splits(queries, layer.hot, view, batch)
-    quantised = selection.quantise_queries(queries.heads, layer.cold)
+    _, hot, quantised = decode.attend_in_splits(queries, layer.hot, view, batch, layer.cold.balance)
     picks = selection.pick(queries.heads, quantised, hot.lse, layer.cold, layer.pattern, batch)
     for (row, head), pages in (wanted | {(2, 0): [1, 2, 3]}).items():
         assert picks[row, head].tolist() == layer.cold.table[0, pages].tolist()

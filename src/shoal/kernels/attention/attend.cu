@@ -2,29 +2,36 @@
 //
 // The pages are divided among SPLITS blocks (as in flash decoding): page n belongs to split
 // n mod STRIDE. With HOT, a row's window ends where its page does, and the last split has the
-// sequence's first page. A block has QUERIES queries of one sequence and one KV head, and each 16
-// of them have SHARERS warps. The grid is over splits, KV heads, and tiles of each sequence's rows.
+// sequence's first page. A block has a tile of QUERIES queries, and each EIGHTS groups of 8 of them
+// have SHARERS warps. The grid is over splits, KV heads and tiles.
 //
-// For a single row, launches would cost more than the work. So with ROPES this kernel first applies
-// rope and writes the row's key and value, and with MERGES it also merges the splits.
+// For a few rows, launches would cost more than the work. So with ROPES each block applies rope to
+// its queries, and to the new keys in its pages, and with MERGES this kernel also merges the
+// splits. Otherwise one more block for each tile leaves the queries for the kernels that follow.
 #include <merge.cuh>
+#include <query_tile.cuh>
 #include <softmax.cuh>
 #if ROPES
 #include <rope.cuh>
 #endif
 
-constexpr int STRIDE = SPLITS - HOT;
-constexpr int THREADS = 32 * SHARERS * (QUERIES / (8 * EIGHTS));  // any more only help with rope
+constexpr int STRIDE = SPLITS - HOT, THREADS = 32 * WARPS;
+constexpr int ATTENDING = SHARERS * (QUERIES / (8 * EIGHTS));  // more warps speed rope and merging
+static_assert(SHARERS == 1 || ATTENDING / SHARERS * 16 * PAGE_TOKENS * 4 <= sizeof(Page::keys));
 
 struct Arguments {
     PagedKV kv;
     half* queries;
     float* gates;
-    const int* spans;
+    const uint4* spans;
+    const int* positions;
     Partial parts;
     Activations out;
     int* arrivals;
-    int window, tiles;
+    const float* balance;  // with this, the queries are also quantised to `levels` and `scales`
+    uint2* levels;
+    float* scales;
+    int window, sequences, rows;
 #if ROPES
     Rope rope;
 #endif
@@ -35,112 +42,141 @@ struct Shared {
     Vector queries[QUERIES];
 };
 
-struct Tile {
-    int first_row, rows, start, slot, begin, count;
+DEVICE int oldest(const Arguments& a, const QueryTile& tile, int query) {
+    int position = tile.position(query), end_of_page = position | (PAGE_TOKENS - 1);
+    return HOT && blockIdx.x == STRIDE ? 0 : (HOT ? end_of_page : position) - a.window + 1;
+}
 
-    DEVICE Tile(const Arguments& a) {
-        uint4 span = *((const uint4*)a.spans + (ROPES ? 0 : blockIdx.z / a.tiles));
-        first_row = span.x, rows = span.y, start = span.z, slot = span.w;
-        begin = ROPES ? 0 : blockIdx.z % a.tiles * QUERIES;
-        count = min(rows * GROUP - begin, QUERIES);
+DEVICE int newest(const QueryTile& tile, int query) {
+    return CAUSAL ? tile.position(query) : tile.start + tile.rows - 1;
+}
+
+// A page of the cache. Its tokens from `fresh` on, `count` of them, are this pass's own and in the
+// tile's view: with ROPES they may not have been written yet, so the block computes them.
+struct Source {
+    int page, fresh, count;
+    int depth;  // of the first of those, in the span
+
+    static DEVICE Source of(const Arguments& a, const QueryTile& tile, int number) {
+        int position = number * PAGE_TOKENS, fresh = max(tile.start - position, 0);
+        int end = min(newest(tile, QUERIES) + 1 - position, PAGE_TOKENS);
+        int count = ROPES ? max(end - fresh, 0) : 0,
+            depth = ONE_ROW ? 0 : position + fresh - tile.start;
+        return {a.kv.page(tile.slot, number), fresh, count, depth};
     }
 
-    // A query's row within its sequence's span. Queries past the tile's last repeat that one, and
-    // their results are not stored.
-    DEVICE int depth(int query) const {
-        return ROPES ? 0 : word(begin + min(query, count - 1)) / GROUP;
+    DEVICE void start_copying(const PagedKV& kv, Page& to) const {
+        constexpr int SWEEP = THREADS / HEAD_LANES;
+        word d = own_channel(), own = threadIdx.x / HEAD_LANES;
+        bool present = DIM == WIDTH || d < DIM;
+        const half* keys = kv.at(blockIdx.y, page) + (own * DIM + present * d);
+        const half* values = kv.at(KV_HEADS + blockIdx.y, page) + (own * DIM + present * d);
+        UNROLLED for (int first = 0; first < PAGE_TOKENS; first += SWEEP) {
+            bool wanted = (first + SWEEP <= PAGE_TOKENS || own < PAGE_TOKENS - first) &&
+                          own - fresh + first >= count;
+            copy_async_if(wanted, (to.keys + own + first)->channels + d, keys + first * DIM, present);
+            copy_async_if(wanted, (to.values + own + first)->channels + d, values + first * DIM, present);
+        }
     }
-    DEVICE word index(int query) const {
-        return (first_row + depth(query)) * HEADS + blockIdx.y * GROUP +
-               word(begin + query) % GROUP;
-    }
-
-    DEVICE int oldest(int query, int window) const {
-        int position = start + depth(query), end_of_page = position | (PAGE_TOKENS - 1);
-        return HOT && blockIdx.x == STRIDE ? 0 : (HOT ? end_of_page : position) - window + 1;
-    }
-    DEVICE int newest(int query) const { return start + (CAUSAL ? depth(query) : rows - 1); }
 };
 
-// Waits for a page's copy. With ROPES the copy began before the row's own key and value were
-// written, at `token` in the page, so those are loaded again. The threads that copied the stale
-// ones overwrite them, so no barrier is needed in between.
-DEVICE void await_page(const Arguments& a, Page& copy, int page, word token) {
-    word d = own_channel(), copier = token % (THREADS / HEAD_LANES);
-    bool reloads = ROPES && token < PAGE_TOKENS && copier == threadIdx.x / HEAD_LANES && d < DIM;
-    uint4 key, value;
-    if (reloads) {
-        key = stream4((const word*)(a.kv.at(blockIdx.y, page) + token * DIM + d));
-        value = stream4((const word*)(a.kv.at(KV_HEADS + blockIdx.y, page) + token * DIM + d));
-    }
-    await_copies_except<0>();
-    if (reloads) {
-        *(uint4*)(copy.keys[token].channels + d) = key;
-        *(uint4*)(copy.values[token].channels + d) = value;
-    }
-}
-
-// The block that finishes last merges the splits, so that no block waits for another.
-DEVICE void merge_if_last(const Arguments& a, bool alive) {
-    __shared__ bool last;
-    __syncthreads();
-    if (!threadIdx.x) last = arrive(a.arrivals + blockIdx.y) == SPLITS - 1;
-    __syncthreads();
-    for (word member = threadIdx.x / HEAD_LANES; last && member < GROUP;
-         member += THREADS / HEAD_LANES) {
-        word index = blockIdx.y * GROUP + member;
-        float gate = a.gates ? a.gates[index] : 1;
-        Merged::of<SPLITS, DIM>(a.parts, index * SPLITS).store(a.out, index, gate, alive);
-    }
-}
-
-extern "C" __global__ void __launch_bounds__(32 * WARPS) attend(const Arguments a) {
-    let_next_start(), await_previous();
-    Shared& shared = *(Shared*)shared_memory();
-    Tile tile(a);
-    int first = 0, end = 1, page;
-    auto copy = [&] {
-        copy_tokens<THREADS>(shared.page.keys, a.kv.at(blockIdx.y, page));
-        copy_tokens<THREADS>(shared.page.values, a.kv.at(KV_HEADS + blockIdx.y, page));
-    };
-    auto start = [&] {
-        if (!HOT || blockIdx.x < STRIDE) {
-            first = max(tile.oldest(0, a.window) / PAGE_TOKENS, HOT);
-            first += (blockIdx.x + STRIDE - word(first) % STRIDE) % STRIDE;
-            end = tile.newest(QUERIES) / PAGE_TOKENS + 1;
-        }
-        page = a.kv.page(tile.slot, first), end = tile.count > 0 ? end : 0;
-        if (first < end && threadIdx.x < THREADS) copy();
-    };
+// Brings a page into shared memory, or only queries, or both. A row's key and value are cached by
+// the tile that has its first query.
+template <bool PAGE, bool WITH_QUERIES>
+DEVICE void bring(const Arguments& a, const QueryTile& tile, int number, Shared& shared) {
+    Source source = PAGE ? Source::of(a, tile, number) : Source{};
 #if ROPES
-    a.rope.apply(0, blockIdx.y, a.kv, a.queries, a.gates, start);  // every split repeats this
-    __syncthreads();
-    if (threadIdx.x >= THREADS) return;
+    // Each team of lanes has a job: one of the queries, or after those a fresh value or key.
+    constexpr int TEAMS = 32 / TEAM_LANES;  // in a warp
+    int end = QUERIES + 2 * source.count, base = !WITH_QUERIES * QUERIES + warp() * TEAMS;
+    int job, entry, depth;
+    word vector;
+    Rope::Loaded loaded;
+    auto load = [&] {
+        job = base + lane() / TEAM_LANES, entry = min(job, end - 1) - QUERIES;
+        depth = entry < 0 ? tile.depth(job) : source.depth + (entry >> 1);
+        vector = entry < 0 ? FIRST_QUERY + tile.head(job) : (entry & 1) * FIRST_KEY + blockIdx.y;
+        a.rope.load(tile.first_row + depth, vector, loaded);
+    };
+    if (PAGE && COPY_FIRST) source.start_copying(a.kv, shared.page);
+    if (base < end) load();
+    if (PAGE && !COPY_FIRST) source.start_copying(a.kv, shared.page);
+    ROLLED while (base < end) {
+        keep_order();
+        Quads quads = a.rope.finish(vector, loaded);
+        word token = source.fresh + (entry >> 1);
+        Vector* tokens = entry & 1 ? shared.page.keys : shared.page.values;
+        if (job < end) quads.store<WIDTH>((entry < 0 ? shared.queries + job : tokens + token)->channels);
+        if (job < end && entry >= 0 && word(depth * GROUP - tile.begin) < QUERIES)
+            quads.store<DIM>(cached(a.kv, vector, source.page, token));
+        base += WARPS * TEAMS;
+        if (base < end) load();
+    }
 #else
-    if (tile.count <= 0) return;
-    start();
-#endif
-    if (first < end)
+    if (PAGE) source.start_copying(a.kv, shared.page);
+    if (WITH_QUERIES)
         copy_vectors<QUERIES, THREADS>(shared.queries, [&](int first, word own, word d) {
             return a.queries + tile.index(first + own) * DIM + d;
         });
+#endif
+    commit_copies();
+    await_copies_except<0>();
+    __syncthreads();
+}
 
-    int own = warp() / SHARERS * 16;
-    word channel = sharer() * CHANNELS;
-    Softmax softmax;
-    ROLLED for (int number = first; number < end; number += STRIDE) {
-        if (number > first) page = a.kv.page(tile.slot, number), __syncthreads(), copy();
-        auto view = [&](int eight) {
-            int query = own + 8 * eight + lane_g(), position = number * PAGE_TOKENS;
-            return View{tile.oldest(query, a.window) - position, tile.newest(query) - position};
-        };
-        commit_copies();
-        await_page(a, shared.page, page, tile.start - first * PAGE_TOKENS);
-        __syncthreads();
-        softmax.add(shared.queries + own, shared.page, true, view, [] {});
+// A query's gate is `finish_gate` of this. The two are apart so that the load's latency is hidden.
+DEVICE float load_gate(const Arguments& a, const QueryTile& tile, int query) {
+#if ROPES
+    return a.gates ? a.rope.gate_logit(tile.row(query), tile.head(query)) : 1;
+#else
+    return a.gates ? a.gates[tile.index(query)] : 1;
+#endif
+}
+
+DEVICE float finish_gate(const Arguments& a, float loaded) {
+#if ROPES
+    if (a.gates) return softplus(loaded);
+#endif
+    return loaded;
+}
+
+// Writes what attention to cold pages needs: the queries, their gates and their int8 copy.
+DEVICE void publish(const Arguments& a, const QueryTile& tile, Shared& shared) {
+    word d = own_channel();
+    float balance[8], gate = load_gate(a, tile, threadIdx.x);
+    UNROLLED for (int j = 0; j < 8; j++)
+        balance[j] = a.balance && d < DIM ? a.balance[blockIdx.y * DIM + d + j] : 0;
+    bring<false, true>(a, tile, 0, shared);
+    if (ROPES && a.gates && (int)threadIdx.x < tile.count)
+        a.gates[tile.index(threadIdx.x)] = finish_gate(a, gate);
+    ROLLED for (int base = 0; base < tile.count; base += THREADS / HEAD_LANES) {
+        int query = base + threadIdx.x / HEAD_LANES;
+        word index = tile.index(query);
+        uint4 bits = *(uint4*)(shared.queries[min(query, QUERIES - 1)].channels + d);
+        if (ROPES && query < tile.count && d < DIM) *(uint4*)(a.queries + index * DIM + d) = bits;
+        if (!a.balance) continue;
+        float x[8], peak = 1e-30f;
+        UNROLLED for (int j = 0; j < 8; j++)
+            x[j] = __fmul_rn(bfloat16_of(part(bits, j / 2), j % 2), balance[j]);
+        rotate(x);
+        UNROLLED for (float v : x) peak = fmaxf(peak, fabsf(v));
+        peak = max_of<HEAD_LANES>(peak);
+        // Adding 1.5 * 2**23 rounds a float to an integer, which is then its lowest bits.
+        word levels[2] = {};
+        UNROLLED for (int j = 0; j < 8; j++)
+            levels[j / 4] |= (__float_as_uint(fmaf(x[j], 127 / peak, 0x1.8p23f)) & 255) << j % 4 * 8;
+        if (query >= tile.count) continue;
+        a.levels[index * HEAD_LANES + d / 8] = {levels[0], levels[1]};
+        if (!d) a.scales[index] = peak * (1.0f / 127);
     }
+}
 
-    // The results pass through the queries' shared memory, to be stored in whole 32-byte sectors.
+// The results pass through the queries' shared memory, to be stored in whole 32-byte sectors.
+DEVICE void store_split(
+    const Arguments& a, const QueryTile& tile, Softmax& softmax, bool empty, Shared& shared
+) {
+    int own = warp() / SHARERS * 8 * EIGHTS;
+    word channel = sharer() * CHANNELS;
     __syncwarp();
     UNROLLED for (int eight = 0; eight < EIGHTS; eight++) {
         int query = own + 8 * eight + lane_g();
@@ -157,9 +193,72 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attend(const Arguments 
     UNROLLED for (int i = 0; i < EIGHTS * CHANNELS; i += 32) {
         int query = own + (i + lane()) / (CHANNELS / 8),
             d = channel + (i + lane()) % (CHANNELS / 8) * 8;
-        if (first < end && query < min(tile.count, own + 8 * EIGHTS) && d < DIM)
+        if (!empty && query < min(tile.count, own + 8 * EIGHTS) && d < DIM)
             *(uint4*)(a.parts.values + (tile.index(query) * SPLITS + blockIdx.x) * DIM + d) =
                 *(uint4*)(shared.queries[query].channels + d);
     }
-    if (MERGES) merge_if_last(a, tile.count > 0);
+}
+
+// Dead rows are in no tile, so each tile's number stands for some rows, to zero if they are dead.
+DEVICE void zero_dead_rows(const Arguments& a) {
+    ROLLED for (int row = blockIdx.z; row < a.rows; row += gridDim.z)
+        if (a.positions[row] < 0)
+            ROLLED for (word i = threadIdx.x / HEAD_LANES; i < GROUP; i += THREADS / HEAD_LANES)
+                Merged{}.store(a.out, row * HEADS + blockIdx.y * GROUP + i, 0, false);
+}
+
+// The block that finishes last merges the splits, so that no block waits for another.
+DEVICE void merge_if_last(const Arguments& a, const QueryTile& tile) {
+    __shared__ int earlier;
+    __syncthreads();
+    if (!threadIdx.x) earlier = arrive(a.arrivals + blockIdx.z * KV_HEADS + blockIdx.y);
+    __syncthreads();
+    if (!earlier) zero_dead_rows(a);
+    if (earlier < SPLITS - 1) return;
+    ROLLED for (int i = threadIdx.x / HEAD_LANES; i < tile.count; i += THREADS / HEAD_LANES) {
+        float gate = load_gate(a, tile, i);
+        Merged merged = Merged::of<SPLITS, DIM>(a.parts, tile.index(i) * SPLITS);
+        merged.store(a.out, tile.index(i), finish_gate(a, gate), true);
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend(const Arguments a) {
+    let_next_start(), await_previous();
+    Shared& shared = *(Shared*)shared_memory();
+#if ROPES
+    // Other layers' weights have pushed these out of L2. They can come while the spans do.
+    if (!(blockIdx.x | blockIdx.z) && blockIdx.y < 2 && (NORMED || !blockIdx.y)) {
+        const float* wanted = blockIdx.y ? a.rope.norm_weights : a.rope.factors;
+        ROLLED for (int i = 32 * threadIdx.x; i < (blockIdx.y ? 1 : a.rows) * 2 * DIM; i += 32 * THREADS)
+            prefetch(wanted + i);
+    }
+#endif
+    QueryTile tile = QueryTile::find(a.spans, a.sequences, blockIdx.z, blockIdx.y);
+    if (tile.count <= 0) {
+        if (MERGES && !blockIdx.x) zero_dead_rows(a);
+        return;
+    }
+    if (!MERGES && blockIdx.x == SPLITS) return publish(a, tile, shared);
+    int first = 0, end = 1;
+    if (!HOT || blockIdx.x < STRIDE) {
+        first = max(oldest(a, tile, 0), HOT * PAGE_TOKENS) / word(PAGE_TOKENS);
+        first += (blockIdx.x + STRIDE - word(first) % STRIDE) % STRIDE;
+        end = newest(tile, QUERIES) / word(PAGE_TOKENS) + 1;
+    }
+
+    if (first < end) bring<true, true>(a, tile, first, shared);
+    int own = warp() / SHARERS * 8 * EIGHTS;
+    bool attends = WARPS == ATTENDING || warp() < ATTENDING;
+    Softmax softmax;
+    ROLLED for (int number = first; number < end; number += STRIDE) {
+        if (number > first) __syncthreads(), bring<true, false>(a, tile, number, shared);
+        auto view = [&](int eight) {
+            int query = own + 8 * eight + lane_g(), position = number * PAGE_TOKENS;
+            return View{oldest(a, tile, query) - position, newest(tile, query) - position};
+        };
+        if (attends) softmax.add(shared.queries + own, shared.page, true, view, [] {});
+        else if (SHARERS > 1) __syncthreads(), __syncthreads();  // those in `add`
+    }
+    if (attends) store_split(a, tile, softmax, first >= end, shared);
+    if (MERGES) merge_if_last(a, tile);
 }

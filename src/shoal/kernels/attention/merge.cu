@@ -14,20 +14,6 @@ struct Arguments {
     int heads, cold_from;  // the heads of all rows, and the first position that has cold splits
 };
 
-// The orthonormal Hadamard transform, which undoes the rotation of quantised values.
-DEVICE void rotate(float (&x)[8]) {
-    UNROLLED for (int step = 1; step < 8; step *= 2)
-        UNROLLED for (int j = 0; j < 8; j++)
-            if (!(j & step)) {
-                float sum = x[j] + x[j + step];
-                x[j + step] = x[j] - x[j + step], x[j] = sum;
-            }
-    UNROLLED for (int step = 1; step < HEAD_LANES; step *= 2)
-        UNROLLED for (float& v : x)
-            v = __shfl_xor_sync(ALL_LANES, v, step) + (lane() & step ? -v : v);
-    UNROLLED for (float& v : x) v *= rsqrtf(WIDTH);
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS) merge(const Arguments a) {
     let_next_start(), await_previous();
     word team = threadIdx.x / HEAD_LANES,
@@ -49,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) merge(const Arguments a) {
     if (warp()) return;
     if (position >= a.cold_from) {
         Merged cold = shares[0][lane() % HEAD_LANES];
-        UNROLLED for (int i = 1; i < SHARES; i++) cold.add(shares[i][lane() % HEAD_LANES]);
+    UNROLLED for (int i = 1; i < SHARES; i++) cold.add(shares[i][lane() % HEAD_LANES]);
         if (QUANTISED) rotate(cold.sums);
         merged.add(cold);
     }

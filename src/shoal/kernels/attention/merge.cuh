@@ -7,6 +7,20 @@ constexpr int HEAD_LANES = WIDTH / 8;
 
 DEVICE word own_channel() { return threadIdx.x % HEAD_LANES * 8; }
 
+// The orthonormal Hadamard transform, by which vectors are rotated to be quantised, and back.
+DEVICE void rotate(float (&x)[8]) {
+    UNROLLED for (int step = 1; step < 8; step *= 2)
+        UNROLLED for (int j = 0; j < 8; j++)
+            if (!(j & step)) {
+                float sum = x[j] + x[j + step];
+                x[j + step] = x[j] - x[j + step], x[j] = sum;
+            }
+    UNROLLED for (int step = 1; step < HEAD_LANES; step *= 2)
+        UNROLLED for (float& v : x)
+            v = __shfl_xor_sync(ALL_LANES, v, step) + (lane() & step ? -v : v);
+    UNROLLED for (float& v : x) v *= rsqrtf(WIDTH);
+}
+
 struct Partial {
     half* values;
     float* lse;
@@ -30,10 +44,9 @@ struct Merged {
         UNROLLED for (int i = 0; i < COUNT; i++) {
             float weight = power_of_two(lse[i] - merged.peak);
             merged.total = __fadd_rn(merged.total, weight);
+            uint4 bits = weight != 0 ? values[i] : uint4{};
             UNROLLED for (int j = 0; j < 8; j++)
-                if (weight != 0)
-                    merged.sums[j] =
-                        fmaf(bfloat16_of(part(values[i], j / 2), j % 2), weight, merged.sums[j]);
+                merged.sums[j] = fmaf(bfloat16_of(part(bits, j / 2), j % 2), weight, merged.sums[j]);
         }
         return merged;
     }

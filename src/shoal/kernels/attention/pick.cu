@@ -7,6 +7,7 @@
 
 constexpr int WARPS = THREADS / 32, EACH = STRIDE / THREADS;  // a thread's pages are consecutive
 constexpr int MEMBERS = GROUP % 8 ? GROUP : 8;  // query heads whose scores are in registers at once
+constexpr int TURNS = (MEMBERS + WARPS - 1) / WARPS;  // in which warps add up one member each
 
 struct Arguments {
     const float *scores, *hot_lse;
@@ -34,9 +35,41 @@ DEVICE int block_sum(int own, int turn, int* before = nullptr) {
     return __reduce_add_sync(ALL_LANES, sum);
 }
 
+// The highest of a warp's floats, in one instruction: with the bits below a minus sign inverted,
+// floats sort as integers do.
+DEVICE float warp_max(float v) {
+    auto flipped = [](int bits) { return bits ^ (bits >> 31 & 0x7FFFFFFF); };
+    return __uint_as_float(flipped(__reduce_max_sync(ALL_LANES, flipped(__float_as_uint(v)))));
+}
+
+// Takes a histogram of 256 bins, and gives the highest bin that, with those above it, holds at
+// least `wanted`. It leaves in `wanted` how many must come from that bin itself.
+DEVICE int threshold(const uint4* histogram, int& wanted) {
+    uint4 own[2] = {histogram[2 * lane()], histogram[2 * lane() + 1]};
+    auto bin = [&](int i) -> int { return part(own[i / 4], i % 4); };
+    int total = 0;
+    UNROLLED for (int i = 0; i < 8; i++) total += bin(i);
+    int above = total;
+    UNROLLED for (int step = 1; step < 32; step *= 2) {
+        int later = __shfl_sync(ALL_LANES, above, lane() + step & 31);
+        above += lane() + step < 32 ? later : 0;
+    }
+    above -= total;
+    int found = 0, left = 0;
+    UNROLLED for (int i = 7; i >= 0; i--) {
+        if (above < wanted && above + bin(i) >= wanted) found = 8 * lane() + i, left = wanted - above;
+        above += bin(i);
+    }
+    wanted = __reduce_max_sync(ALL_LANES, left);
+    return __reduce_max_sync(ALL_LANES, found);
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) pick(const Arguments a) {
     let_next_start(), await_previous();
     __shared__ float2 shares[GROUP][WARPS];  // each warp's top score, and its sum relative to it
+    __shared__ float2 wholes[GROUP];         // the same for the block, with the hot pages
+    __shared__ uint4 histograms[2][64];
+    for (word i = threadIdx.x; i < 128; i += THREADS) histograms[i / 64][i % 64] = {};
     word row = blockIdx.x, group = row * gridDim.y + blockIdx.y;
     int own = a.positions[row] / PAGE_TOKENS, slot = a.slots[row], first = EACH * threadIdx.x;
     if (own < a.dense) return;
@@ -46,10 +79,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) pick(const Arguments a) {
         physical_pages[i] = is_cold(i) ? a.table[slot * a.width + first + i] : 0;
     float weights[EACH] = {};
     ROLLED for (int base = 0; base < GROUP; base += MEMBERS) {
-        float scores[MEMBERS][EACH], hot[MEMBERS], peaks[MEMBERS];
+        float scores[MEMBERS][EACH], hot[TURNS], peaks[MEMBERS];
+        UNROLLED for (int turn = 0; turn < TURNS; turn++) {
+            word index = group * GROUP + base + min(int(turn * WARPS + warp()), MEMBERS - 1);
+            hot[turn] = lane() < SPLITS ? a.hot_lse[index * SPLITS + lane()] : MINUS_INFINITY;
+        }
         UNROLLED for (int member = 0; member < MEMBERS; member++) {
             word index = group * GROUP + base + member;
-            hot[member] = lane() < SPLITS ? a.hot_lse[index * SPLITS + lane()] : MINUS_INFINITY;
             UNROLLED for (int i = 0; i < EACH; i += 4) {
                 float4 four = *(const float4*)(a.scores + index * STRIDE + first + i);
                 float* to = scores[member] + i;
@@ -60,21 +96,29 @@ extern "C" __global__ void __launch_bounds__(THREADS) pick(const Arguments a) {
 
         UNROLLED for (int member = 0; member < MEMBERS; member++) {
             float peak = -1e30f, exp_sum = 0;
-            UNROLLED for (int i = 0; i < EACH; i++)
-                peak = is_cold(i) ? fmaxf(peak, scores[member][i]) : peak;
-            peaks[member] = peak = max_of<32>(peak);
-            UNROLLED for (int i = 0; i < EACH; i++)
-                exp_sum += scores[member][i] = is_cold(i) ? power_of_two(scores[member][i] - peak) : 0;
+            UNROLLED for (int i = 0; i < EACH; i++) {
+                if (!is_cold(i)) scores[member][i] = MINUS_INFINITY;
+                peak = fmaxf(peak, scores[member][i]);
+            }
+            peaks[member] = peak = warp_max(peak);
+            UNROLLED for (float& score : scores[member]) exp_sum += score = power_of_two(score - peak);
             exp_sum = sum_of<32>(exp_sum);
             if (!lane()) shares[base + member][warp()] = {peak, exp_sum};
         }
         __syncthreads();
-        UNROLLED for (int member = 0; member < MEMBERS; member++) {
+        UNROLLED for (int turn = 0; turn < TURNS; turn++) {
+            int member = turn * WARPS + warp();
+            if (member >= MEMBERS) break;
             float2 share = lane() < WARPS ? shares[base + member][lane()] : float2{-1e30f, 0};
-            float peak = max_of<32>(fmaxf(share.x, hot[member]));
+            float peak = warp_max(fmaxf(share.x, hot[turn]));
             float exp_sum =
-                sum_of<32>(share.y * power_of_two(share.x - peak) + power_of_two(hot[member] - peak));
-            float scale = __fdividef(power_of_two(peaks[member] - peak), exp_sum);
+                sum_of<32>(share.y * power_of_two(share.x - peak) + power_of_two(hot[turn] - peak));
+            if (!lane()) wholes[base + member] = {peak, exp_sum};
+        }
+        __syncthreads();
+        UNROLLED for (int member = 0; member < MEMBERS; member++) {
+            float2 whole = wholes[base + member];
+            float scale = __fdividef(power_of_two(peaks[member] - whole.x), whole.y);
             UNROLLED for (int i = 0; i < EACH; i++)
                 weights[i] = fmaf(scores[member][i], scale, weights[i]);
         }
@@ -89,8 +133,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) pick(const Arguments a) {
         UNROLLED for (int key : keys) count += key >= floor;
         return count;
     };
-    int least = 0;
-    ROLLED for (int bit = 15; bit >= 0; bit--)
+    int least = 0, wanted = a.count;
+    if (HISTOGRAM)
+    UNROLLED for (int pass = 0; pass < 2; pass++) {
+        int shift = 8 - 8 * pass;
+        UNROLLED for (int key : keys)
+            if (key >> shift >> 8 == least) atomicAdd((int*)histograms[pass] + (key >> shift & 255), 1);
+        __syncthreads();
+        least = least << 8 | threshold(histograms[pass], wanted);
+    }
+    else ROLLED for (int bit = 15; bit >= 0; bit--)
         if (block_sum(reaching(least | 1 << bit), bit % 2) >= a.count) least |= 1 << bit;
 
     int above = reaching(least + 1), place, equals;

@@ -1,13 +1,15 @@
 // Each query's best score in each cold page, from the 4-bit keys of the key index. PageFormat in
 // kv_quant/layout.py gives their layout.
 //
-// A warp has RUNS runs of 8 pages. It unpacks a page once for all the block's queries, which are
-// int8 in shared memory.
-// The grid is over tiles of queries within ranges of pages, KV heads, and sequences.
+// The warps of all the blocks that have the same queries take runs of 8 pages in turn, so that they
+// share a sequence of any length evenly. A warp unpacks a page once for all the block's queries,
+// which are int8 in shared memory.
+// The grid is over tiles of queries within shares of the pages, KV heads, and sequences.
 #include <warp.cuh>
 
-constexpr int WARPS = 4, ROW = 10;  // ROW is a run's 8 scores, padded to avoid bank conflicts
-constexpr int WORDS = WIDTH / 32;   // of one key, in each lane
+constexpr int WARPS = 4, ROW = 10;       // ROW is a run's 8 scores, padded to avoid bank conflicts
+constexpr int PAIRS = (BLOCKS + 1) / 2;  // of blocks of 16 queries
+constexpr int WORDS = WIDTH / 32;        // of one key, in each lane
 constexpr int LEVEL_BYTES = PAGE_TOKENS * WIDTH / 2,
               ENTRY = LEVEL_BYTES + 2 * PAGE_TOKENS + 2 * WIDTH;
 // An integer n under 2**22, added to these bits, reads as the float BIAS + n. So starting the sums
@@ -53,26 +55,36 @@ DEVICE float fold(float x, float y, int step) {
     return fmaxf(second ? y : x, __shfl_xor_sync(ALL_LANES, second ? x : y, step));
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS) scan(const Arguments a) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) scan(const Arguments a) {
     let_next_start(), await_previous();
     __shared__ uint4 levels[BLOCKS][WORDS][32];
-    __shared__ __align__(8) float best[WARPS][16 * BLOCKS][ROW];
+    __shared__ __align__(8) float best[WARPS][32 * PAIRS][ROW];
     uint4 span = *((const uint4*)a.spans + blockIdx.z);
     int rows = span.y, own = int(span.z + rows - 1) / PAGE_TOKENS, last = own - a.tail;
     int begin = blockIdx.x % a.tiles * 16 * BLOCKS, count = min(rows * GROUP - begin, 16 * BLOCKS);
-    int first = blockIdx.x / a.tiles * WARPS * 8 * RUNS, blocks = (count + 15) / 16;
+    int first = blockIdx.x / a.tiles * WARPS * 8, blocks = (count + 15) / 16;
     if (count <= 0 || own < a.dense || first > last) return;
-    first += warp() * 8 * RUNS;
+    first += warp() * 8;
+    int hop = gridDim.x / a.tiles * WARPS * 8;  // from one of a warp's runs to the next
     auto index_of = [&](int query) -> word {
         word m = begin + min(query, count - 1);
         return (span.x + m / GROUP) * HEADS + blockIdx.y * GROUP + m % GROUP;
     };
 
-    // Past the last cold page it reads that one again, to no effect.
-    int physical = a.table[span.w * a.width + min(first + int(lane() % (8 * RUNS)), last)];
+    // Lanes look up the pages of a run and of the warp's next. Past the last cold page it
+    // reads that one again, to no effect.
+    auto look_up = [&](int run) {
+        return a.table[span.w * a.width + min(run + int(lane() / 8 % 2 * hop + lane() % 8), last)];
+    };
+    int physical = look_up(first);
     auto entry_of = [&](int page) {
         return a.keys +
                (long long)(blockIdx.y * a.physical_pages + __shfl_sync(ALL_LANES, physical, page)) * ENTRY;
+    };
+    auto prefetch_page = [&](int page) {
+        const char* entry = entry_of(page);
+        UNROLLED for (int at = 0; at < ENTRY; at += 32 * 128)
+            if (at + 128 * lane() < ENTRY) prefetch(entry + at + 128 * lane());
     };
     UNROLLED for (int turn = 0; turn < BLOCKS * WORDS; turn += WARPS) {
         word i = turn + warp(), low = lane_t() * WORDS + i % WORDS;
@@ -88,10 +100,14 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) scan(const Arguments a)
     commit_copies();
     Keys next;
     next.load(entry_of(0));
+    UNROLLED for (int page = 1; page < AHEAD; page++) prefetch_page(page);
     await_copies_except<0>();
     __syncthreads();
 
-    ROLLED for (int run = 0; run < 8 * RUNS && first + run <= last; run += 8) {
+    ROLLED for (; first <= last; first += hop) {
+        int following = look_up(first + hop), pages = first + hop <= last ? 16 : 8;
+        if (AHEAD < 0)
+            prefetch(entry_of(lane_g()) + LEVEL_BYTES + 2 * PAGE_TOKENS + lane_t() * WIDTH / 2);
         ROLLED for (int page = 0; page < 8; page++) {
             word low[8][WORDS], high[8][WORDS];
             float scales[16], offsets[16];
@@ -106,9 +122,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) scan(const Arguments a)
                 offsets[i] = __uint_as_float(unhoisted(__float_as_uint(-BIAS * scale)));
             }
             keep_order();
-            if (run + page + 1 < 8 * RUNS) next.load(entry_of(run + page + 1));
+            if (page + 1 < pages) next.load(entry_of(page + 1));
+            if (AHEAD > 0 && page + AHEAD < pages) prefetch_page(page + AHEAD);
             keep_order();
-            float peaks[BLOCKS][2];  // of the top row and the bottom one
+            float peaks[2 * PAIRS][2];  // of the top row and the bottom one
             UNROLLED for (auto& both : peaks) both[0] = both[1] = MINUS_INFINITY;
             UNROLLED for (int block = 0; block < BLOCKS; block++) {
                 if (block >= blocks) break;
@@ -137,7 +154,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) scan(const Arguments a)
 
         // Quantising subtracted the page's mean key, so each query's product with it is added back.
         uint4 means[WORDS];
-        const char* entry = entry_of(run + lane_g()) + LEVEL_BYTES + 2 * PAGE_TOKENS;
+        const char* entry = entry_of(lane_g()) + LEVEL_BYTES + 2 * PAGE_TOKENS;
         UNROLLED for (int i = 0; i < WORDS; i++)
             means[i] = *((const uint4*)entry + 4 * i + lane_t());
         ROLLED for (int block = 0; block < blocks; block++) {
@@ -164,10 +181,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) scan(const Arguments a)
             }
             UNROLLED for (int row = 0; row < 2; row++)
                 if (16 * block + 8 * row + lane_g() < count)
-                    *((float2*)(a.scores + index[row] * a.stride + first + run) + lane_t()) = {
+                    *((float2*)(a.scores + index[row] * a.stride + first) + lane_t()) = {
                         products[2 * row] * float(SCALE), products[2 * row + 1] * float(SCALE)
                     };
         }
         __syncwarp();
+        physical = following;
     }
 }

@@ -8,7 +8,6 @@ A fast prefill picks in the same way for a tile of queries, with a sample of the
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 import triton
@@ -18,7 +17,14 @@ from torch import Tensor
 from shoal.core import PAGE_TOKENS
 from shoal.kernels.attention.reference import sampled_queries
 from shoal.kernels.batch import Batch
-from shoal.kernels.kv_quant.layout import NEAR_MISS, SCAN_BYTES, ChunkPattern, ColdKV, SparsePattern
+from shoal.kernels.kv_quant.layout import (
+    NEAR_MISS,
+    SCAN_BYTES,
+    ChunkPattern,
+    ColdKV,
+    QuantisedQueries,
+    SparsePattern,
+)
 from shoal.kernels.kv_quant.pages import index_keys, rotate
 from shoal.kernels.runtime import nvrtc
 from shoal.kernels.runtime.launch import launch
@@ -27,11 +33,7 @@ from shoal.quant.matrix import cdiv
 _MAX_SCANNED_QUERIES = 128  # by one block
 _RUNS = 4  # of 8 pages, for each of a block's 4 warps
 _PAGES_A_THREAD = 8
-
-
-class QuantisedQueries(NamedTuple):
-    levels: Tensor  # int8 [rows, heads, width]: balanced and rotated, as the keys are
-    scales: Tensor  # float32 [rows, heads]
+TRIAL: dict[str, int] = {}
 
 
 @triton.jit
@@ -48,14 +50,14 @@ def _code_queries_kernel(
 
 
 def quantise_queries(queries: Tensor, cold: ColdKV) -> QuantisedQueries:
+    """For prefill. In a round, attend.cu does this."""
     rows, heads, dim = queries.shape
-    levels = queries.new_empty(rows, heads, cold.coding.width, dtype=torch.int8)
-    scales = queries.new_empty(rows, heads, dtype=torch.float32)
+    quantised = QuantisedQueries.empty(queries)
     launch(
-        _code_queries_kernel, (rows * heads,), queries, cold.balance, levels, scales, HEADS=heads,
+        _code_queries_kernel, (rows * heads,), queries, cold.balance, *quantised, HEADS=heads,
         GROUP=heads // len(cold.balance), DIM=dim, WIDTH=cold.coding.width, num_warps=1,
     )  # fmt: skip
-    return QuantisedQueries(levels, scales)
+    return quantised
 
 
 def pick(
@@ -108,14 +110,18 @@ def _scan(
     (rows, heads, dim), (kv_heads, n_pages, _) = queries.shape, cold.keys.shape
     group, width, channels = heads // kv_heads, cold.table.shape[1], cold.coding.width
     blocks = 2 * cdiv(_MAX_SCANNED_QUERIES * 128, 32 * max(channels, 128))
+    if TRIAL.get("fit"):
+        blocks = min(blocks, cdiv(span_rows * group, 16))
     tiles = cdiv(span_rows * group, 16 * blocks)
+    ranges = min(TRIAL.get("ranges", cdiv(width, 32 * _RUNS)), cdiv(width, 32))
     scores = queries.new_empty(rows, heads, _stride(width), dtype=torch.float32)
     scan = nvrtc.kernel(
         "scan", 128, SCALE=math.log2(math.e) / dim**0.5, HEADS=heads, GROUP=group, DIM=dim,
-        WIDTH=channels, BLOCKS=blocks, RUNS=_RUNS,
+        WIDTH=channels, BLOCKS=blocks, RESIDENT=TRIAL.get("resident", 2),
+        AHEAD=TRIAL.get("ahead", 0),
     )  # fmt: skip
     launch(
-        scan, (tiles * cdiv(width, 32 * _RUNS), kv_heads, len(spans)), queries, *quantised, spans,
+        scan, (tiles * ranges, kv_heads, len(spans)), queries, *quantised, spans,
         cold.table, cold.keys, scores, width, n_pages, pattern.tail, pattern.dense, tiles,
         _stride(width),
     )  # fmt: skip
@@ -132,6 +138,7 @@ def _choose(
     picking = nvrtc.kernel(
         "pick", threads, THREADS=threads, GROUP=heads // kv_heads, SPLITS=hot_lse.shape[2],
         STRIDE=stride, PAGING=interest is not None, NEAR_MISS=NEAR_MISS,
+        HISTOGRAM=TRIAL.get("histogram", 1),
     )  # fmt: skip
     launch(
         picking, (rows, kv_heads), scores, hot_lse, positions, slots, table, interest, picks,

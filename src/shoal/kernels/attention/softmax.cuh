@@ -69,7 +69,7 @@ struct Softmax {
     // `between` is called after the last use of the keys and before the first use of the values.
     template <class Views, class Between>
     DEVICE void add(
-        const Vector* queries, const Page& page, bool masked, Views view, Between between
+        const Vector* queries, Page& page, bool masked, Views view, Between between
     ) {
         constexpr int OWN = 8 / SHARERS;  // groups of 8 keys, for this warp
         float scores[BLOCKS][8][4] = {};
@@ -93,7 +93,9 @@ struct Softmax {
             }
         }
         if constexpr (SHARERS > 1) {
-            __shared__ float4 pooled[QUERIES / (8 * EIGHTS)][8][32];
+            // The sharers pool their scores where the keys were.
+            auto* pooled = (float4(*)[8][32])page.keys;
+            __syncthreads();
             UNROLLED for (int n = 0; n < OWN; n++) {
                 float* own = scores[0][n];
                 pooled[warp() / SHARERS][sharer() * OWN + n][lane()] = {

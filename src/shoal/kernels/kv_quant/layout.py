@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from shoal.core import PAGE_TOKENS
@@ -126,6 +127,17 @@ class ColdKV(NamedTuple):
     @property
     def paging(self) -> bool:
         return self.pool.shape[1] < self.home.shape[1]
+
+
+class QuantisedQueries(NamedTuple):
+    levels: Tensor  # int8 [rows, heads, width]: balanced and rotated, as the keys are
+    scales: Tensor  # float32 [rows, heads]
+
+    @staticmethod
+    def empty(queries: Tensor) -> QuantisedQueries:
+        rows, heads, dim = queries.shape
+        levels = queries.new_empty(rows, heads, padded_width(dim), dtype=torch.int8)
+        return QuantisedQueries(levels, queries.new_empty(rows, heads, dtype=torch.float32))
 
 
 class Moves(NamedTuple):

@@ -16,7 +16,7 @@ from shoal.kernels.batch import Batch, PagedKV
 from shoal.kernels.kv_quant import layout
 from shoal.kernels.kv_quant.layout import ColdKV
 from shoal.kernels.runtime.launch import launch
-from shoal.kernels.runtime.primitives import COMPILED, PAGE_TOKENS
+from shoal.kernels.runtime.primitives import PAGE_TOKENS
 from shoal.quant.matrix import cdiv
 
 SCALE_BYTES, STEP = tl.constexpr(layout.SCALE_BYTES), tl.constexpr(layout.STEP)
@@ -46,28 +46,6 @@ def as_bf16(bytes_at: tl.tensor) -> tl.tensor:
 def scales_of(block: tl.tensor, BITS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     """Points at a block's 64 scales. The keys' mean follows them."""
     return as_bf16(block + PAGE_TOKENS * WIDTH * BITS // 8)
-
-
-@triton.jit
-def load_levels(block: tl.tensor, BITS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """A block's int8 levels, as the lower and the upper half of the channels."""
-    at = tl.arange(0, PAGE_TOKENS)[:, None] * (WIDTH * BITS // 8) + tl.arange(0, WIDTH // 2)
-    codes = block.to(tl.pointer_type(tl.int8)) + at
-    if BITS == 8:
-        low, high = tl.load(codes), tl.load(codes + WIDTH // 2)
-    elif COMPILED:
-        packed = tl.load(codes)
-        low = tl.inline_asm_elementwise(
-            "{.reg .b32 t; shl.b32 t,$1,4; lop3.b32 $0,t,0xF0F0F0F0,0x08080808,0xEA;}",
-            "=r,r", [packed], tl.int8, True, 4,
-        )  # fmt: skip
-        high = tl.inline_asm_elementwise(
-            "lop3.b32 $0,$1,0xF0F0F0F0,0x08080808,0xEA;", "=r,r", [packed], tl.int8, True, 4
-        )
-    else:
-        packed = tl.load(codes)
-        low, high = (packed << 4 | 8).to(tl.int8), (packed & -16 | 8).to(tl.int8)
-    return low, high
 
 
 @triton.jit
