@@ -80,15 +80,16 @@ struct Source {
     }
 };
 
-// Brings a page into shared memory, or only queries, or both. A row's key and value are cached by
-// the tile that has its first query.
-template <bool PAGE, bool WITH_QUERIES>
-DEVICE void bring(const Arguments& a, const QueryTile& tile, int number, Shared& shared) {
-    Source source = PAGE ? Source::of(a, tile, number) : Source{};
 #if ROPES
-    // Each team of lanes has a job: one of the queries, or after those a fresh value or key.
+// Computes a page's fresh keys and values. Each team of lanes has a job: with INTO_SHARED, the
+// first are the tile's queries, and all results go to shared memory. A row's key and value are then cached
+// only by the tile that has its first query. `started` is called once the first loads are issued.
+template <bool INTO_SHARED, class Started>
+DEVICE void apply_rope(
+    const Arguments& a, const QueryTile& tile, const Source& source, Shared& shared, Started started
+) {
     constexpr int TEAMS = 32 / TEAM_LANES;  // in a warp
-    int end = QUERIES + 2 * source.count, base = !WITH_QUERIES * QUERIES + warp() * TEAMS;
+    int end = QUERIES + 2 * source.count, base = (INTO_SHARED ? 0 : QUERIES) + warp() * TEAMS;
     int job, entry, depth;
     word vector;
     Rope::Loaded loaded;
@@ -98,30 +99,45 @@ DEVICE void bring(const Arguments& a, const QueryTile& tile, int number, Shared&
         vector = entry < 0 ? FIRST_QUERY + tile.head(job) : (entry & 1) * FIRST_KEY + blockIdx.y;
         a.rope.load(tile.first_row + depth, vector, loaded);
     };
-    if (PAGE && COPY_FIRST) source.start_copying(a.kv, shared.page);
+    if (COPY_FIRST) started();
     if (base < end) load();
-    if (PAGE && !COPY_FIRST) source.start_copying(a.kv, shared.page);
+    if (!COPY_FIRST) started();
     ROLLED while (base < end) {
         keep_order();
         Quads quads = a.rope.finish(vector, loaded);
         word token = source.fresh + (entry >> 1);
-        Vector* tokens = entry & 1 ? shared.page.keys : shared.page.values;
-        if (job < end) quads.store<WIDTH>((entry < 0 ? shared.queries + job : tokens + token)->channels);
-        if (job < end && entry >= 0 && word(depth * GROUP - tile.begin) < QUERIES)
+        if (INTO_SHARED && job < end) {
+            Vector* tokens = entry & 1 ? shared.page.keys : shared.page.values;
+            quads.store<WIDTH>((entry < 0 ? shared.queries + job : tokens + token)->channels);
+        }
+        if (job < end && entry >= 0 && (!INTO_SHARED || word(depth * GROUP - tile.begin) < QUERIES))
             quads.store<DIM>(cached(a.kv, vector, source.page, token));
         base += WARPS * TEAMS;
         if (base < end) load();
     }
-#else
-    if (PAGE) source.start_copying(a.kv, shared.page);
-    if (WITH_QUERIES)
-        copy_vectors<QUERIES, THREADS>(shared.queries, [&](int first, word own, word d) {
-            return a.queries + tile.index(first + own) * DIM + d;
-        });
+}
 #endif
+
+DEVICE void await_shared() {
     commit_copies();
     await_copies_except<0>();
     __syncthreads();
+}
+
+// Brings the tile's queries into shared memory, with the fresh tokens of `source`.
+template <class Started>
+DEVICE void bring_queries(
+    const Arguments& a, const QueryTile& tile, const Source& source, Shared& shared, Started started
+) {
+#if ROPES
+    apply_rope<true>(a, tile, source, shared, started);
+#else
+    started();
+    copy_vectors<QUERIES, THREADS>(shared.queries, [&](int first, word own, word d) {
+        return a.queries + tile.index(first + own) * DIM + d;
+    });
+#endif
+    await_shared();
 }
 
 // A query's gate is `finish_gate` of this. The two are apart so that the load's latency is hidden.
@@ -146,7 +162,7 @@ DEVICE void publish(const Arguments& a, const QueryTile& tile, Shared& shared) {
     float balance[8], gate = load_gate(a, tile, threadIdx.x);
     UNROLLED for (int j = 0; j < 8; j++)
         balance[j] = a.balance && d < DIM ? a.balance[blockIdx.y * DIM + d + j] : 0;
-    bring<false, true>(a, tile, 0, shared);
+    bring_queries(a, tile, Source{}, shared, [] {});
     if (ROPES && a.gates && (int)threadIdx.x < tile.count)
         a.gates[tile.index(threadIdx.x)] = finish_gate(a, gate);
     ROLLED for (int base = 0; base < tile.count; base += THREADS / HEAD_LANES) {
@@ -246,12 +262,25 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend(const Arg
         end = newest(tile, QUERIES) / word(PAGE_TOKENS) + 1;
     }
 
-    if (first < end) bring<true, true>(a, tile, first, shared);
+#if ROPES
+    // Most blocks have one page. Any later ones are read whole, so their fresh tokens are cached now.
+    int reached = tile.start / word(PAGE_TOKENS);
+    ROLLED for (int number = first + STRIDE; number < end; number += STRIDE)
+        if (number >= reached) apply_rope<false>(a, tile, Source::of(a, tile, number), shared, [] {});
+#endif
+    if (first < end) {
+        Source source = Source::of(a, tile, first);
+        bring_queries(a, tile, source, shared, [&] { source.start_copying(a.kv, shared.page); });
+    }
     int own = warp() / SHARERS * 8 * EIGHTS;
     bool attends = WARPS == ATTENDING || warp() < ATTENDING;
     Softmax softmax;
     ROLLED for (int number = first; number < end; number += STRIDE) {
-        if (number > first) __syncthreads(), bring<true, false>(a, tile, number, shared);
+        if (number > first) {
+            __syncthreads();
+            Source{a.kv.page(tile.slot, number)}.start_copying(a.kv, shared.page);
+            await_shared();
+        }
         auto view = [&](int eight) {
             int query = own + 8 * eight + lane_g(), position = number * PAGE_TOKENS;
             return View{oldest(a, tile, query) - position, newest(tile, query) - position};
