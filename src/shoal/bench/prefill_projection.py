@@ -221,16 +221,21 @@ def _scan(
     launch: Launch, kernel: nvrtc.Kernel, code: Code, start: int
 ) -> tuple[list[Steps], float]:
     sizes: dict[str, Any] = dict(kernel.constants)
-    (tail, _, tiles, _), tile, each = launch.args[-4:], 16 * sizes["BLOCKS"], 8 * sizes["RUNS"]
-    count = tiles * launch.grid[1] * cdiv(start // PAGE_TOKENS - tail, _SCAN_WARPS * each)
+    (tail, _, tiles, _), tile = launch.args[-4:], 16 * sizes["BLOCKS"]
+    shares, turn_pages = launch.grid[0] // tiles, 8 * _SCAN_WARPS  # a run for each warp
+    turns = cdiv(start // PAGE_TOKENS - tail, turn_pages)
     pages, means = code.loops
-    operations = 2 * tile * _SCAN_WARPS * each * PAGE_TOKENS * sizes["WIDTH"]
-    steps = (
-        _turns(code, pages, operations, kernel.threads),
-        _turns(code, means, operations / PAGE_TOKENS, kernel.threads),
-    )
+    blocks: list[Steps] = []
+    for share in range(min(shares, turns)):
+        keys = cdiv(turns - share, shares) * turn_pages * PAGE_TOKENS
+        operations = 2 * tile * keys * sizes["WIDTH"]
+        steps = (
+            _turns(code, pages, operations, kernel.threads),
+            _turns(code, means, operations / PAGE_TOKENS, kernel.threads),
+        )
+        blocks += [steps] * tiles * launch.grid[1]
     page_bytes = PageFormat(4, sizes["DIM"], 2).key_bytes(4) + 4 * tile
-    return [steps] * count, count * _SCAN_WARPS * each * page_bytes
+    return blocks, tiles * launch.grid[1] * turns * turn_pages * page_bytes
 
 
 _WORK = {

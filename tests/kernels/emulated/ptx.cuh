@@ -190,6 +190,10 @@ inline void copy_async(void* to, const void* from, bool present) {
     *(uint4*)to = {~0u, ~0u, ~0u, ~0u};
 }
 
+inline void copy_async_if(bool wanted, void* to, const void* from, bool present) {
+    if (wanted) copy_async(to, from, present);
+}
+
 template <int BYTES>
 inline void copy_cached(void* to, const void* from) {
     if (BYTES == 16) return copy_async(to, from, true);
@@ -225,6 +229,7 @@ inline void load_matrices(word (&v)[4], const half* row) { load_elements(v, row,
 inline void load_transposed(word (&v)[4], const half* row) { load_elements(v, row, true); }
 
 inline word and_or(word a, word mask, word b) { return (a & mask) | b; }
+inline word and_xor(word a, word mask, word b) { return (a & mask) ^ b; }
 inline uint2 spread(word pair) { return {(pair & 0xFFFF) * 0x10001, (pair >> 16) * 0x10001}; }
 inline float2 widen(word pair) { return {from_half(pair), from_half(pair >> 16)}; }
 inline word as_float16s(float low, float high) { return to_half(low) | to_half(high) << 16; }

@@ -69,6 +69,16 @@ DEVICE void copy_async(void* to, const void* from, bool present) {
     );
 }
 
+// The same if it is `wanted`. Around a branch, the assembler would compute every address anew.
+DEVICE void copy_async_if(bool wanted, void* to, const void* from, bool present) {
+    asm volatile(
+        "{.reg .pred p; setp.ne.b32 p,%3,0; @p cp.async.cg.shared.global [%0],[%1],16,%2;}" ::"r"(
+            (word)__cvta_generic_to_shared(to)
+        ),
+        "l"(from), "r"(present ? 16 : 0), "r"((int)wanted)
+    );
+}
+
 // Starts copying 4 or 16 bytes to shared memory through L1, where other blocks will find them.
 template <int BYTES>
 DEVICE void copy_cached(void* to, const void* from) {
@@ -128,6 +138,13 @@ DEVICE void load_transposed(word (&v)[4], const half* row) {
 DEVICE word and_or(word a, word mask, word b) {
     word v;
     asm("lop3.b32 %0,%1,%2,%3,0xEA;" : "=r"(v) : "r"(a), "r"(mask), "r"(b));
+    return v;
+}
+
+// (a & mask) ^ b, in one instruction.
+DEVICE word and_xor(word a, word mask, word b) {
+    word v;
+    asm("lop3.b32 %0,%1,%2,%3,0x6A;" : "=r"(v) : "r"(a), "r"(mask), "r"(b));
     return v;
 }
 
