@@ -60,7 +60,7 @@ class Settings:
     device: str = _setting("auto", "auto, cuda or cpu.")
     gpus: int = _setting(1, "GPUs to split the model over; with --device cpu, ranks or stages.")
     exchange: str = _setting(
-        "auto", "Between GPUs: auto (NCCL), fused (experimental), gloo, or none (one shard alone)."
+        "auto", "Between GPUs: auto (the quickest route), nccl, gloo, or none (one shard alone)."
     )
     context: int | str | None = _setting(
         None, "Tokens of prompt and reply, such as 32k. Default: the model's, or what fits."
@@ -113,8 +113,8 @@ class Settings:
             )
         if type(self.gpus) is not int or not 1 <= self.gpus <= MAX_GPUS:
             raise ShoalError(f"--gpus is {self.gpus!r}. Use 1 to {MAX_GPUS}.")
-        if self.exchange not in ("auto", "fused", "gloo", "none"):
-            raise ShoalError(f"--exchange is {self.exchange!r}. Use auto, fused, gloo or none.")
+        if self.exchange not in ("auto", "nccl", "gloo", "none"):
+            raise ShoalError(f"--exchange is {self.exchange!r}. Use auto, nccl, gloo or none.")
         if self.split not in ("auto", "tensor", "layers"):
             raise ShoalError(f"--split is {self.split!r}. Use auto, tensor or layers.")
         if self.split == "layers" and self.exchange != "auto":
@@ -351,12 +351,6 @@ class SamplingParams:
     def stop_strings(self) -> tuple[str, ...]:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         return tuple(stop for stop in stops if stop != "")
-
-    def for_choice(self, index: int) -> SamplingParams:
-        """The parameters for one of `n` replies to a prompt. Reply i has the seed `seed + i`."""
-        if self.seed is None or index == 0:
-            return self
-        return replace(self, seed=(self.seed + index) % 2**64)
 
     def resolved(self, defaults: Mapping[str, float]) -> SamplingParams:
         """These parameters with every sampling value set, and a fresh seed if there was none."""

@@ -139,7 +139,9 @@ def test_a_long_prompt_and_the_short_ones_that_pass_it_keep_their_bits(tmp_path,
         alone = [generate(engine, prompt, **asked) for prompt in prompts]
         requests = [request_for(prompt, **asked) for prompt in prompts]
         together = {request: Reply() for request in requests}
-        for request in requests:
+        engine.submit(requests[0])
+        engine.step()  # its first chunk
+        for request in requests[1:]:
             engine.submit(request)
         begun = []
         while engine.busy:
@@ -151,6 +153,14 @@ def test_a_long_prompt_and_the_short_ones_that_pass_it_keep_their_bits(tmp_path,
     for ours, theirs in zip(together.values(), alone, strict=True):
         assert ours.tokens == theirs.tokens
         assert logprobs_of(ours) == pytest.approx(logprobs_of(theirs), **exact)
+
+
+def test_a_quick_chunk_does_not_set_the_size_of_another_chunks_first_slice():
+    pacer, sizes = loop.Pacer(), []
+    for work, now in (("short", 0), ("short", 0.01), ("long", 0.02)):
+        pacer.pace(work)
+        sizes.append(pacer.layers(now, 36))
+    assert sizes == [4, 36, 4]
 
 
 def test_turns_are_sized_to_take_a_tenth_of_a_second():
