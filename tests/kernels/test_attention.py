@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from shoal.kernels.attention import decode, prefill
+from shoal.kernels.attention import prefill
 from shoal.kernels.batch import PagedKV, Queries, RawQKV, Ring
 from tests.conftest import needs_gpu
 from tests.kernels.support import DEVICE, GPU, assert_near, batch_of, cuda, randn, reference
@@ -73,41 +73,30 @@ def test_attention_matches_its_reference(group, dim, window, causal, width, span
 
 
 @pytest.mark.parametrize(
-    ("group", "dim", "window", "causal", "spans", "dead"),
-    [
-        (8, 128, 512, True, [(1, 1087, 1)], 0),
-        (1, 80, None, True, [(1, 70, 1)], 0),
-        (
-            9,
-            64,
-            128,
-            True,
-            [(1, 189, 5), (0, 3, 1)],
-            2,
-        ),  # one split has a tile's first and last page
-        (3, 64, 100, False, [(0, 120, 12), (1, 0, 0), (1, 61, 2)], 1),
-    ],
+    ("group", "dim", "window", "position"),
+    [(8, 128, 512, 1087), (9, 64, 100, 3), (1, 80, None, 70)],
 )
-def test_a_rounds_one_kernel_has_the_bits_of_rope_attention_and_merge_apart(
-    group, dim, window, causal, spans, dead
+def test_a_single_rows_one_kernel_has_the_bits_of_the_three_for_more_rows(
+    group, dim, window, position
 ):
-    batch, before = batch_of(*spans, dead=dead, empty_spans=dead), paged(2, dim, 10)
-    frequencies = (1e4 ** -torch.linspace(0, 1, dim // 2)).to(DEVICE)
-    turns = cuda.rope_cos_sin(batch.positions, frequencies, 1.0, False, dim)
-    sums = randn(batch.rows, 1, (2 * group + 4) * dim + 2 * group)
-    qkv = RawQKV(sums, 2 * group, randn(2, dim), 1e-6, turns)
-    one, three, plain = (
-        before._replace(pool=before.pool.to(ops.kv_type, copy=True))
-        for ops in (cuda, cuda, reference)
+    sums, gains, before = (
+        randn(2, 1, (2 * group + 4) * dim + 2 * group),
+        randn(2, dim),
+        paged(2, dim, 10),
     )
+    frequencies = (1e4 ** -torch.linspace(0, 1, dim // 2)).to(DEVICE)
 
-    together = cuda.attend(qkv, one, window, causal, batch)
-    view = decode.View(window, causal)
-    queries, parts, _ = decode.attend_in_splits(cuda.rope(qkv, batch, three), three, view, batch)
-    assert torch.equal(together.planes, decode.merge(queries, parts, batch).planes)
-    assert torch.equal(one.pool, three.pool)
-    expected = reference.attend(qkv, plain, window, causal, batch)
-    assert_near(together.values(), expected.values(), 2 * BFLOAT16)
+    def run(ops, rows):
+        kv = before._replace(pool=before.pool.to(ops.kv_type, copy=True))
+        batch = batch_of((1, position, 1), dead=rows - 1)
+        turns = ops.rope_cos_sin(batch.positions, frequencies, 1.0, False, dim)
+        queries = RawQKV(sums[:rows], 2 * group, gains, 1e-6, turns)
+        queries = ops.rope(queries, batch, kv) if rows > 1 else queries
+        return ops.attend(queries, kv, window, True, batch).values()[:1], kv.pool
+
+    (alone, pool), (padded, padded_pool) = run(cuda, 1), run(cuda, 2)
+    assert torch.equal(alone, padded) and torch.equal(pool, padded_pool)
+    assert_near(alone, run(reference, 1)[0], 2 * BFLOAT16)
 
 
 @pytest.mark.parametrize("keeps_first", [False, True])

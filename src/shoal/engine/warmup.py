@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from shoal.kernels.runtime.launch import Launch
 
 _ALL = MAX_SPAN_ROWS  # as a count of drafts: as many as the drafter's block holds
+# Rows, sequences and drafts. Attention has forms for 1, up to 4, and more rows to a sequence.
+_ROUNDS = ((1, 1, 1), (16, 16, _ALL), (4, 1, 7), (8, 1, 7), (16, 1, _ALL))
 
 
 def launches(runner: Runner) -> list[Launch]:
@@ -38,7 +40,7 @@ def launches(runner: Runner) -> list[Launch]:
         # Each doubling of a chunk's rows may divide its cold pages among half as many blocks.
         for rows in (min(size, chunk) for size in (1024, 2048, *TURN_BUCKETS, chunk)):
             runner.prefill(Span(0, capacity.context - rows, [0] * rows), encodes=True)
-        for rows, sequences, drafts in ((1, 1, 1), (16, 16, _ALL), (8, 1, 7), (16, 1, _ALL)):
+        for rows, sequences, drafts in _ROUNDS:
             shape = runner.shape(rows, sequences, drafts, alternatives=False)
             words = torch.tensor(rounds.describe([], rows, sequences), dtype=torch.int32)
             for kinds in (cold, cold._replace(sweeping=False), ColdAttentionModes(False, False)):

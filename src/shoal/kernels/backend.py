@@ -164,7 +164,7 @@ class Backend(Protocol):
     ) -> Activations:
         """Each row's gated attention output [rows, heads * head_dim], over unquantised pages.
 
-        The rows of a round may be given as RawQKV. This then does the work of `rope` too.
+        A single row may be given as RawQKV. This then does the work of `rope` too.
         """
 
     def attend_paged(

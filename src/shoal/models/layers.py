@@ -57,7 +57,7 @@ class Attention:
         self, x: Activations, cos_sin: RopeCosSin, batch: Batch, cache: LayerCache
     ) -> DeferredMatmul:
         queries: Queries | RawQKV = self._project(self.qkv, self.spec.heads, x, cos_sin)
-        if not uses_decode_kernels(batch.rows):  # a round's attention does this, saving a launch
+        if batch.rows > 1:  # for a single row the attention kernel does this, saving a launch
             assert isinstance(queries, RawQKV)
             queries = self.ops.rope(queries, batch, cache.kv)
         return DeferredMatmul(self.output, cache.attend(self.ops, queries, self.spec, batch))

@@ -8,7 +8,6 @@ import math
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from shoal.core import PAGE_TOKENS
 from shoal.kernels.attention import rope
@@ -25,6 +24,8 @@ from shoal.kernels.runtime.launch import launch
 from shoal.quant.matrix import cdiv
 
 _MAX_SPLITS, _THREADS = 24, 128
+# By `rows_together`: a block's queries, and how many of its 4 warps share each 16 of them.
+_TILES = {1: (16, 4), 4: (32, 2), 8: (64, 1)}
 
 
 class View(NamedTuple):
@@ -40,22 +41,6 @@ class View(NamedTuple):
         return min(cdiv(self.window or NO_WINDOW, PAGE_TOKENS) + 1, _MAX_SPLITS)
 
 
-class BlockShape(NamedTuple):
-    """How attend.cu divides its work, which changes no bit of the result."""
-
-    queries: int  # in a block
-    eights: int  # groups of 8 queries in a warp
-    sharers: int  # warps that have the same queries
-    warps: int
-    resident: int  # blocks on one SM, which limits their registers
-    ropes: bool  # otherwise rope is a launch of its own
-    merges: bool  # and so is the merge
-    copy_first: bool = False
-
-
-TRIAL: list[BlockShape] = []
-
-
 def attend(
     queries: Queries | RawQKV, kv: PagedKV, window: int | None, causal: bool, batch: Batch
 ) -> Activations:
@@ -65,13 +50,12 @@ def attend(
     return attend_chunk(queries, kv, window, causal, batch)
 
 
-def attend_decode(given: Queries | RawQKV, kv: PagedKV, view: View, batch: Batch) -> Activations:
-    heads = given.heads if isinstance(given, RawQKV) else given.heads.shape[1]
-    if not block_shape(batch, heads // kv.pool.shape[1], kv.pool.shape[4]).merges:
-        queries, parts, _ = attend_in_splits(given, kv, view, batch)
+def attend_decode(queries: Queries | RawQKV, kv: PagedKV, view: View, batch: Batch) -> Activations:
+    if isinstance(queries, Queries):
+        _, parts, _ = attend_in_splits(queries, kv, view, batch)
         return merge(queries, parts, batch)
-    out = Activations.empty(batch.rows, heads * kv.pool.shape[4], batch.counters, paired=True)
-    attend_in_splits(given, kv, view, batch, out=out)
+    out = Activations.empty(1, queries.heads * kv.pool.shape[4], batch.counters)
+    attend_in_splits(queries, kv, view, batch, out=out)
     return out
 
 
@@ -79,48 +63,42 @@ def attend_in_splits(
     given: Queries | RawQKV, kv: PagedKV, view: View, batch: Batch, balance: Tensor | None = None,
     out: Activations | None = None,
 ) -> tuple[Queries, PartialAttention, QuantisedQueries | None]:  # fmt: skip
-    """Each split's attention and, given the keys' `balance`, the queries in int8.
+    """Each split's attention and, given the cold keys' `balance`, the queries in int8.
 
-    With `out`, the kernel merges the splits into that, and the results here are only its scratch.
+    For a single row, the kernel can instead merge the splits into `out`.
     """
-    heads = given.heads if isinstance(given, RawQKV) else given.heads.shape[1]
-    _, kv_heads, _, _, dim = kv.pool.shape
-    shape = block_shape(batch, heads // kv_heads, dim)
-    if isinstance(given, RawQKV) and not shape.ropes:
-        given = rope.rope(given, batch, kv)
+    assert balance is None or (view.hot and not out)
+    ropes = isinstance(given, RawQKV)
+    assert batch.rows == 1 or not ropes
     queries = rope.empty_queries(given, kv) if isinstance(given, RawQKV) else given
+    (_, heads, dim), kv_heads = queries.heads.shape, kv.pool.shape[1]
     parts = empty_partial(queries, view.splits, dim)
+    group, constants, rope_fields = heads // kv_heads, softmax_constants(queries, kv), []
     quantised = None if balance is None else QuantisedQueries.empty(queries.heads)
-    constants, rope_fields = softmax_constants(queries, kv), []
+    whole_group = 8 if group <= 8 else 16 * cdiv(group, 16)
+    tile, sharers = (whole_group, 4) if ropes else _TILES[rows_together(batch)]
+    tiles, warps = 1 if ropes else query_tiles(batch, group, tile), sharers * cdiv(tile, 16)
     if isinstance(given, RawQKV):
-        constants, rope_fields = constants | rope.rope_constants(given, kv), rope.rope_fields(given)
+        constants |= rope.rope_constants(given, kv)
+        warps, rope_fields = max(warps, rope.decode_warps(group)), rope.rope_fields(given, batch)
     kernel = nvrtc.kernel(
-        "attend", 32 * shape.warps, **constants, CAUSAL=view.causal, HOT=view.hot,
-        SPLITS=view.splits, QUERIES=shape.queries, EIGHTS=shape.eights, SHARERS=shape.sharers,
-        WARPS=shape.warps, RESIDENT=shape.resident, ROPES=bool(rope_fields), MERGES=bool(out),
-        ONE_ROW=batch.rows == 1, COPY_FIRST=shape.copy_first,
+        "attend", 32 * warps, **constants, CAUSAL=view.causal, HOT=view.hot, SPLITS=view.splits,
+        QUERIES=tile, EIGHTS=min(tile // 8, 2), SHARERS=sharers, WARPS=warps, ROPES=ropes,
+        MERGES=bool(out),
     )  # fmt: skip
-    tiles = query_tiles(batch, heads // kv_heads, shape.queries)
-    publishes = not out and bool(rope_fields or quantised)
     launch(
-        kernel, (view.splits + publishes, kv_heads, tiles), *rope.kv_fields(kv), *queries,
-        batch.spans, batch.positions, *parts, *(out or (None,) * 4),
-        batch.counters.take(kv_heads * tiles) if out else None, balance,
-        *(quantised or (None, None)), view.window or NO_WINDOW, len(batch.spans), batch.rows,
-        *rope_fields, shared_bytes=softmax_bytes(shape.queries, dim),
+        kernel, (view.splits + bool(quantised), kv_heads, tiles), *rope.kv_fields(kv), *queries,
+        batch.spans, *parts, *(out or (None,) * 4), batch.counters.take(kv_heads) if out else None,
+        balance, *(quantised or (None, None)), view.window or NO_WINDOW, len(batch.spans),
+        *rope_fields, shared_bytes=softmax_bytes(tile, dim),
     )  # fmt: skip
     return queries, parts, quantised
 
 
-def block_shape(batch: Batch, group: int, dim: int) -> BlockShape:
-    if TRIAL:
-        return TRIAL[0]
-    resident = 2 if dim <= 128 else 1
-    if batch.rows == 1 and group <= 8:
-        return BlockShape(8, 1, 4, 4, resident, True, True)
-    if batch.rows <= 16:
-        return BlockShape(32, 2, 4, 8, resident, True, True)
-    return BlockShape(32, 2, 1, 4, resident, False, False)
+def rows_together(batch: Batch) -> int:
+    """How many of a sequence's rows a block is sized for: 1, 4 or 8. This changes no bit."""
+    each = cdiv(batch.rows, len(batch.spans))
+    return 1 if each == 1 else 4 if each <= 4 else 8
 
 
 def query_tiles(batch: Batch, group: int, queries: int) -> int:

@@ -28,7 +28,8 @@ _SPLITS = 64  # when rows sweep a run of pages. All the rows of a sequence read 
 # When a row reads the pages that it picked. If another row in the round sweeps, these splits are
 # spread evenly among _SPLITS with the rest empty, so that merging gives the same bits either way.
 _PICK_SPLITS = 16
-TRIAL: dict[str, int] = {}
+_MAX_WARPS, _SM_WARPS = 4, 12  # in a block of decode_cold.cu, and on an SM, which limits registers
+_STAGES = 2  # pages that such a block has in shared memory
 
 
 @triton.jit
@@ -152,16 +153,15 @@ def _attend_quantised(
     """Without `picks`, this sweeps."""
     (rows, heads, dim), (kv_heads, n_pages) = queries.shape, cold.places.shape
     coding, splits, group = cold.coding, out.lse.shape[2], heads // kv_heads
-    together = group * (cdiv(rows, len(batch.spans)) if picks is None else 1)
-    eights = TRIAL.get("eights", 2) if together > 8 and coding.width <= 128 else 1
-    warps = min(cdiv(together, 8 * eights), TRIAL.get("warps", 4))
-    stages = TRIAL.get("stages", 2)
+    together = group * (decode.rows_together(batch) if picks is None else 1)
+    eights = 2 if together > 8 and coding.width <= 128 else 1
+    warps = min(cdiv(together, 8 * eights), _MAX_WARPS)
     kernel = nvrtc.kernel(
         "decode_cold", 32 * warps, SCALE=math.log2(math.e) / dim**0.5, HEADS=heads,
         KV_HEADS=kv_heads, DIM=dim, WIDTH=coding.width, BITS=coding.bits, SPLITS=splits,
         STEP=splits if picks is None else _PICK_SPLITS, PICKED=picks is not None, EIGHTS=eights,
-        ONE_ROW=picks is not None or rows == 1, WARPS=warps, STAGES=stages,
-        RESIDENT=max(TRIAL.get("sm_warps", 12) // warps, 1),
+        ONE_ROW=picks is not None or rows == 1, WARPS=warps, STAGES=_STAGES,
+        RESIDENT=_SM_WARPS // warps,
     )  # fmt: skip
     tiles = decode.query_tiles(batch, group, 8 * eights * warps) if picks is None else rows
     launch(
@@ -169,7 +169,7 @@ def _attend_quantised(
         cold.table, cold.keys, cold.home, cold.pool, cold.places, cold.interest, *out,
         len(batch.spans), cold.table.shape[1], n_pages, cold.pool.shape[1], pattern.tail,
         pattern.dense, pattern.picks if pattern.recent or picks is not None else 0,
-        shared_bytes=stages * 2 * coding.value_bytes(coding.bits),
+        shared_bytes=_STAGES * 2 * coding.value_bytes(coding.bits),
     )  # fmt: skip
 
 

@@ -1,7 +1,7 @@
 // Picks the `count` cold pages that one row attends to for one KV head, from scan.cu's scores.
 //
 // Each query head's scores go through a softmax, which includes the hot pages. A page's weight is
-// the sum over the heads, and the heaviest pages are found by bisection. The grid is over rows,
+// the sum over the heads, and the heaviest pages are found with histograms. The grid is over rows,
 // then KV heads.
 #include <warp.cuh>
 
@@ -125,7 +125,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) pick(const Arguments a) {
     }
 
     // Positive floats sort as their bits do. The leading 16 bits are more precise than 4-bit keys
-    // are, and take only 16 steps to bisect.
+    // are. Two passes, of 8 bits each, find the least key that is picked.
     UNROLLED for (int i = 0; i < EACH; i++)
         keys[i] = is_cold(i) ? __float_as_uint(weights[i]) >> 15 & 0xFFFF : -1;
     auto reaching = [&](int floor) {
@@ -134,7 +134,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) pick(const Arguments a) {
         return count;
     };
     int least = 0, wanted = a.count;
-    if (HISTOGRAM)
     UNROLLED for (int pass = 0; pass < 2; pass++) {
         int shift = 8 - 8 * pass;
         UNROLLED for (int key : keys)
@@ -142,8 +141,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) pick(const Arguments a) {
         __syncthreads();
         least = least << 8 | threshold(histograms[pass], wanted);
     }
-    else ROLLED for (int bit = 15; bit >= 0; bit--)
-        if (block_sum(reaching(least | 1 << bit), bit % 2) >= a.count) least |= 1 << bit;
 
     int above = reaching(least + 1), place, equals;
     int room = a.count - block_sum(above, 1, &place);  // left for ties: the earliest win

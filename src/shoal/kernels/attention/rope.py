@@ -5,14 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from shoal.errors import ShoalError
-from shoal.kernels.batch import Batch, PagedKV, Queries, RawQKV, RopeCosSin
-from shoal.kernels.kv_quant.layout import padded_width
+from shoal.kernels.batch import Batch, PagedKV, Queries, RawQKV, RopeCosSin, uses_decode_kernels
 from shoal.kernels.runtime import nvrtc
 from shoal.kernels.runtime.launch import launch
-from shoal.quant.matrix import cdiv
-
-_THREADS = 128
-_TEAM_LANES = 8  # for each vector: see rope.cuh
 
 
 @triton.jit
@@ -43,13 +38,18 @@ def rope_cos_sin(
 
 
 def rope(qkv: RawQKV, batch: Batch, kv: PagedKV) -> Queries:
-    queries, vectors = empty_queries(qkv, kv), qkv.heads + 2 * kv.pool.shape[1]
+    queries, group = empty_queries(qkv, kv), qkv.heads // kv.pool.shape[1]
+    warps = decode_warps(group) if uses_decode_kernels(batch.rows) else 1
     launch(
-        nvrtc.kernel("rope", _THREADS, **rope_constants(qkv, kv), THREADS=_THREADS),
-        (cdiv(vectors * _TEAM_LANES, _THREADS), batch.rows), *kv_fields(kv), *queries,
-        batch.positions, batch.slots, *rope_fields(qkv),
+        nvrtc.kernel("rope", 32 * warps, **rope_constants(qkv, kv), WARPS=warps),
+        (kv.pool.shape[1], batch.rows), *kv_fields(kv), *queries, *rope_fields(qkv, batch),
     )  # fmt: skip
     return queries
+
+
+def decode_warps(group: int) -> int:
+    """A warp for the value, the key and each query: with few rows, only latency matters."""
+    return min(group + 2, 12)
 
 
 def empty_queries(qkv: RawQKV, kv: PagedKV) -> Queries:
@@ -69,8 +69,7 @@ def rope_constants(qkv: RawQKV, kv: PagedKV) -> dict[str, nvrtc.Constant]:
     """The macros that rope.cuh needs."""
     sums, heads, norm_weights, _, (_, rotated, interleaved), query_scale = qkv
     return {
-        **kv_constants(kv), "HEADS": heads, "WIDTH": padded_width(kv.pool.shape[4]),
-        "ALIGNED": sums.stride(1) % 4 == 0 and sums.storage_offset() % 4 == 0,
+        **kv_constants(kv), "HEADS": heads,
         "SUM_PARTS": sums.shape[1], "NORMED": norm_weights is not None, "ROTATED": rotated,
         "INTERLEAVED": interleaved, "QUERY_SCALE": query_scale,
     }  # fmt: skip
@@ -88,7 +87,15 @@ def kv_fields(kv: PagedKV) -> list[nvrtc.Argument]:
     return [kv.pool, kv.table, kv.pool.shape[2], kv.table.shape[1], first]
 
 
-def rope_fields(qkv: RawQKV) -> list[nvrtc.Argument]:
+def rope_fields(qkv: RawQKV, batch: Batch) -> list[nvrtc.Argument]:
     """The fields of `Rope` in rope.cuh."""
     sums, _, norm_weights, eps, cos_sin, _ = qkv
-    return [sums, norm_weights, cos_sin.factors, sums.stride(1), float(eps)]
+    return [
+        sums,
+        norm_weights,
+        cos_sin.factors,
+        batch.positions,
+        batch.slots,
+        sums.stride(1),
+        float(eps),
+    ]

@@ -8,7 +8,6 @@
 #include <warp.cuh>
 
 constexpr int WARPS = 4, ROW = 10;       // ROW is a run's 8 scores, padded to avoid bank conflicts
-constexpr int PAIRS = (BLOCKS + 1) / 2;  // of blocks of 16 queries
 constexpr int WORDS = WIDTH / 32;        // of one key, in each lane
 constexpr int LEVEL_BYTES = PAGE_TOKENS * WIDTH / 2,
               ENTRY = LEVEL_BYTES + 2 * PAGE_TOKENS + 2 * WIDTH;
@@ -58,7 +57,7 @@ DEVICE float fold(float x, float y, int step) {
 extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) scan(const Arguments a) {
     let_next_start(), await_previous();
     __shared__ uint4 levels[BLOCKS][WORDS][32];
-    __shared__ __align__(8) float best[WARPS][32 * PAIRS][ROW];
+    __shared__ __align__(8) float best[WARPS][16 * BLOCKS][ROW];
     uint4 span = *((const uint4*)a.spans + blockIdx.z);
     int rows = span.y, own = int(span.z + rows - 1) / PAGE_TOKENS, last = own - a.tail;
     int begin = blockIdx.x % a.tiles * 16 * BLOCKS, count = min(rows * GROUP - begin, 16 * BLOCKS);
@@ -81,11 +80,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) scan(const Ar
         return a.keys +
                (long long)(blockIdx.y * a.physical_pages + __shfl_sync(ALL_LANES, physical, page)) * ENTRY;
     };
-    auto prefetch_page = [&](int page) {
-        const char* entry = entry_of(page);
-        UNROLLED for (int at = 0; at < ENTRY; at += 32 * 128)
-            if (at + 128 * lane() < ENTRY) prefetch(entry + at + 128 * lane());
-    };
     UNROLLED for (int turn = 0; turn < BLOCKS * WORDS; turn += WARPS) {
         word i = turn + warp(), low = lane_t() * WORDS + i % WORDS;
         if (i >= blocks * WORDS) break;
@@ -100,14 +94,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) scan(const Ar
     commit_copies();
     Keys next;
     next.load(entry_of(0));
-    UNROLLED for (int page = 1; page < AHEAD; page++) prefetch_page(page);
     await_copies_except<0>();
     __syncthreads();
 
     ROLLED for (; first <= last; first += hop) {
         int following = look_up(first + hop), pages = first + hop <= last ? 16 : 8;
-        if (AHEAD < 0)
-            prefetch(entry_of(lane_g()) + LEVEL_BYTES + 2 * PAGE_TOKENS + lane_t() * WIDTH / 2);
         ROLLED for (int page = 0; page < 8; page++) {
             word low[8][WORDS], high[8][WORDS];
             float scales[16], offsets[16];
@@ -123,9 +114,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) scan(const Ar
             }
             keep_order();
             if (page + 1 < pages) next.load(entry_of(page + 1));
-            if (AHEAD > 0 && page + AHEAD < pages) prefetch_page(page + AHEAD);
             keep_order();
-            float peaks[2 * PAIRS][2];  // of the top row and the bottom one
+            float peaks[BLOCKS][2];  // of the top row and the bottom one
             UNROLLED for (auto& both : peaks) both[0] = both[1] = MINUS_INFINITY;
             UNROLLED for (int block = 0; block < BLOCKS; block++) {
                 if (block >= blocks) break;

@@ -28,12 +28,14 @@ from shoal.kernels.kv_quant.layout import (
 from shoal.kernels.kv_quant.pages import index_keys, rotate
 from shoal.kernels.runtime import nvrtc
 from shoal.kernels.runtime.launch import launch
+from shoal.kernels.runtime.sms import multiprocessors
 from shoal.quant.matrix import cdiv
 
 _MAX_SCANNED_QUERIES = 128  # by one block
-_RUNS = 4  # of 8 pages, for each of a block's 4 warps
+_TURN_PAGES = 32  # that a block scans at a time: 8 for each of its warps
+_PREFILL_TURNS = 4  # for each block
+_RESIDENT = 2  # blocks on an SM: with 3 they have too few registers
 _PAGES_A_THREAD = 8
-TRIAL: dict[str, int] = {}
 
 
 @triton.jit
@@ -65,7 +67,8 @@ def pick(
     pattern: SparsePattern, batch: Batch,
 ) -> Tensor:  # fmt: skip
     """Physical pages [rows, kv_heads, picks], in sequence order, for the rows that select."""
-    scores = _scan(queries, quantised, cold, pattern, batch.spans, batch.span_rows)
+    shares = max(_RESIDENT * multiprocessors() // len(cold.places), 1)  # one sequence fills the GPU
+    scores = _scan(queries, quantised, cold, pattern, batch.spans, batch.span_rows, shares)
     picks = queries.new_empty(len(queries), len(cold.places), pattern.picks, dtype=torch.int32)
     interest = cold.interest if cold.paging else None
     _choose(scores, hot_lse, batch.positions, batch.slots, cold.table, interest, pattern, picks)
@@ -89,9 +92,10 @@ def pick_for_tiles(
     position = (batch.positions[:1] // PAGE_TOKENS * PAGE_TOKENS).repeat(at_once)
     slot, span = batch.slots[:1].repeat(at_once), batch.spans.clone()
     span[:, 2] = position[:1]
+    shares = cdiv(width, _TURN_PAGES * _PREFILL_TURNS)
     for some, lse, out in zip(*(t.split(at_once) for t in (queries, near_lse, picks)), strict=True):
         span[:, 1] = len(some)
-        scores = _scan(some, quantise_queries(some, cold), cold, as_round, span, len(some))
+        scores = _scan(some, quantise_queries(some, cold), cold, as_round, span, len(some), shares)
         _choose(scores, lse, position, slot, numbers, None, as_round, out)
         del scores
     return picks
@@ -103,25 +107,25 @@ def _stride(pages: int) -> int:
 
 def _scan(
     queries: Tensor, quantised: QuantisedQueries, cold: ColdKV, pattern: SparsePattern,
-    spans: Tensor, span_rows: int,
+    spans: Tensor, span_rows: int, shares: int,
 ) -> Tensor:  # fmt: skip
-    """Each query's best score in each cold page: [rows, heads, pages and padding]."""
+    """Each query's best score in each cold page: [rows, heads, pages and padding].
+
+    A KV head's pages are divided among up to `shares` blocks, which changes no bit.
+    """
     assert cold.keys is not None
     (rows, heads, dim), (kv_heads, n_pages, _) = queries.shape, cold.keys.shape
     group, width, channels = heads // kv_heads, cold.table.shape[1], cold.coding.width
     blocks = 2 * cdiv(_MAX_SCANNED_QUERIES * 128, 32 * max(channels, 128))
-    if TRIAL.get("fit"):
-        blocks = min(blocks, cdiv(span_rows * group, 16))
     tiles = cdiv(span_rows * group, 16 * blocks)
-    ranges = min(TRIAL.get("ranges", cdiv(width, 32 * _RUNS)), cdiv(width, 32))
+    shares = min(shares, cdiv(width, _TURN_PAGES))
     scores = queries.new_empty(rows, heads, _stride(width), dtype=torch.float32)
     scan = nvrtc.kernel(
         "scan", 128, SCALE=math.log2(math.e) / dim**0.5, HEADS=heads, GROUP=group, DIM=dim,
-        WIDTH=channels, BLOCKS=blocks, RESIDENT=TRIAL.get("resident", 2),
-        AHEAD=TRIAL.get("ahead", 0),
+        WIDTH=channels, BLOCKS=blocks, RESIDENT=_RESIDENT,
     )  # fmt: skip
     launch(
-        scan, (tiles * ranges, kv_heads, len(spans)), queries, *quantised, spans,
+        scan, (tiles * shares, kv_heads, len(spans)), queries, *quantised, spans,
         cold.table, cold.keys, scores, width, n_pages, pattern.tail, pattern.dense, tiles,
         _stride(width),
     )  # fmt: skip
@@ -138,7 +142,6 @@ def _choose(
     picking = nvrtc.kernel(
         "pick", threads, THREADS=threads, GROUP=heads // kv_heads, SPLITS=hot_lse.shape[2],
         STRIDE=stride, PAGING=interest is not None, NEAR_MISS=NEAR_MISS,
-        HISTOGRAM=TRIAL.get("histogram", 1),
     )  # fmt: skip
     launch(
         picking, (rows, kv_heads), scores, hot_lse, positions, slots, table, interest, picks,

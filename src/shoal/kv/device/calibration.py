@@ -77,11 +77,9 @@ class CalibratingCache(NamedTuple):
     def attend(
         self, ops: Backend, queries: Queries | RawQKV, spec: LayerSpec, batch: Batch
     ) -> Activations:
-        if isinstance(queries, RawQKV):
-            queries = ops.rope(queries, batch, self.kv)
         # Page 0 is left out, because attention never reads it quantised.
         keys = self.kv.pool[0, :, self.kv.table[0, 1 : batch.rows // PAGE_TOKENS]].float()
-        if keys.numel():
+        if isinstance(queries, Queries) and keys.numel():
             q = queries.heads[PAGE_TOKENS:].float().unflatten(1, (len(keys), -1))
             key_power = _mean_over_rope_pairs(
                 (keys - keys.mean(2, True)).square().mean((1, 2)), spec.rope
