@@ -11,7 +11,7 @@ PROGRAM = """
 import torch, triton, triton.language as tl
 from shoal.engine.graphs import Graphs
 from shoal.engine.workspace import Workspace
-from shoal.kernels.runtime.sms import hold_to_sms
+from shoal.kernels.runtime.sms import hold_to_sms, multiprocessors
 from cuda.bindings import driver
 
 @triton.jit
@@ -33,7 +33,7 @@ with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
 graphs = Graphs(places, device, 2**16, Workspace(2**22, device))
 graphs.start("shape", [0])
 used.append(graphs.wait().tolist())
-print(*(len(set(sms)) for sms in used))
+print(*(len(set(sms)) for sms in used), multiprocessors())
 """
 
 
@@ -42,4 +42,4 @@ def test_the_current_stream_a_new_one_and_a_graph_run_on_the_held_sms_only(tmp_p
     assert torch.cuda.get_device_properties(0).multi_processor_count > 16
     (program := tmp_path / "program.py").write_text(PROGRAM)  # Triton reads a kernel's source
     done = subprocess.run([sys.executable, program], capture_output=True, text=True)
-    assert (done.returncode, done.stdout.split()) == (0, ["16"] * 3), done.stderr
+    assert (done.returncode, done.stdout.split()) == (0, ["16"] * 4), done.stderr

@@ -1,4 +1,4 @@
-"""Holds this process to some of the card's SMs, so that a benchmark sees a smaller card.
+"""The SMs that this process runs on: all of the card's, or some, to stand for a smaller card.
 
 CUDA calls such a share a green context. A kernel runs on the SMs of the context that its stream was
 made in, and a graph keeps those of the stream that captured it. Nothing changes for other
@@ -15,10 +15,19 @@ from shoal.errors import ShoalError
 
 # `torch.cuda.Stream()` gives out the same few streams in turn, so it is those that must be held.
 _POOLED_STREAMS, _PRIORITIES = 32, (0, -1)
+_WITHOUT_A_GPU = 82  # an RTX 3090's, for launches that are only compiled or emulated
+
+_held: int | None = None
+
+
+def multiprocessors() -> int:
+    """How many SMs this process's kernels run on. It may be called while a graph is captured."""
+    return _held or (_card_sms() if torch.cuda.is_available() else _WITHOUT_A_GPU)
 
 
 def hold_to_sms(count: int) -> None:
     """Call it before anything has asked PyTorch for a stream. It lasts until the process ends."""
+    global _held
     from cuda.bindings import driver
 
     if count > (total := _card_sms()):
@@ -35,15 +44,15 @@ def hold_to_sms(count: int) -> None:
     (green,) = _checked(driver.cuGreenCtxCreate(description, card, flags))
     _checked(driver.cuCtxSetCurrent(*_checked(driver.cuCtxFromGreenCtx(green))))
     pool = [torch.cuda.Stream(priority=p) for p in _PRIORITIES for _ in range(_POOLED_STREAMS)]
-    if any(sms_of(stream) != count for stream in pool):
+    if any(_sms_of(stream) != count for stream in pool):
         raise ShoalError("This process has already used the whole card. Give --sms to a new one.")
     # The default stream belongs to whichever context is current, and launching a kernel makes that
     # the whole card's. So this thread moves to a held stream: the last that the pool will reuse.
     torch.cuda.set_stream(pool[_POOLED_STREAMS - 1])
+    _held = count
 
 
-def sms_of(stream: torch.cuda.Stream) -> int:
-    """How many SMs the stream's kernels run on."""
+def _sms_of(stream: torch.cuda.Stream) -> int:
     from cuda.bindings import driver
 
     if stream.cuda_stream:
@@ -56,10 +65,7 @@ def sms_of(stream: torch.cuda.Stream) -> int:
 
 def share_of_card() -> str:
     """Such as ", on 80 of 132 SMs", to follow the card's name. Empty unless the process is held."""
-    if not torch.cuda.is_initialized():
-        return ""
-    held, total = sms_of(torch.cuda.current_stream()), _card_sms()
-    return f", on {held} of {total} SMs" if held < total else ""
+    return f", on {_held} of {_card_sms()} SMs" if _held and _held < _card_sms() else ""
 
 
 def _card_sms() -> int:
