@@ -137,5 +137,5 @@ def test_a_rows_attention_has_the_same_bits_in_any_span(group, dim, window):
         return cuda.attend(queries, kv, window, True, batch_of((1, start + first, rows))).planes
 
     alone = torch.cat([attend(i, 1) for i in range(64)])
-    for first, rows in ((0, 64), (3, 16), (5, 7)):
+    for first, rows in ((0, 64), (3, 16), (5, 7), (9, 4)):
         assert torch.equal(attend(first, rows), alone[first : first + rows])

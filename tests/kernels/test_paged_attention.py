@@ -61,16 +61,27 @@ def test_a_round_matches_its_reference_across_the_switch_to_selection(bits, rule
     assert read.any() and torch.equal(read, layer.cold.interest == 1)
 
 
-def test_rope_inside_a_full_layers_attention_has_the_bits_of_rope_before_it():
-    entries, batch = random_entries(9, 64), batch_of((0, 8 * PAGE - 2, 4), dead=1)
+@pytest.mark.parametrize("page", [7, 8])  # a row in the first sweeps, and one in the second picks
+def test_a_single_row_has_the_same_bits_with_rope_inside_attention_as_before_it(page):
+    entries, batch = random_entries(9, 64), batch_of((0, page * PAGE + 5, 1))
     turns = cuda.rope_cos_sin(batch.positions, randn(32), 1.0, False, 64)
-    qkv = RawQKV(randn(5, 1, 16 * 64 + 12), 12, randn(2, 64), 1e-6, turns)
+    qkv = RawQKV(randn(1, 1, 16 * 64 + 12), 12, randn(2, 64), 1e-6, turns)
     inside, before = (filled(KVConfig(4, BEST), entries) for _ in range(2))
     assert torch.equal(
         attend(cuda, inside, qkv, batch),
         attend(cuda, before, cuda.rope(qkv, batch, before.hot), batch),
     )
     assert torch.equal(inside.hot.pool, before.hot.pool)
+
+
+def test_the_size_of_attentions_blocks_changes_no_bit(monkeypatch):
+    layer = filled(KVConfig(4), random_entries(7, 64), random_entries(5, 64))
+    batch, results = batch_of((0, 6 * PAGE - 3, 6), (1, 4 * PAGE, 1), dead=1), []
+    queries = random_queries(8, 64, group=6)
+    for rows in (1, 4, 8):
+        monkeypatch.setattr(decode, "rows_together", lambda _, rows=rows: rows)
+        results.append(attend(cuda, layer, queries, batch))
+    assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -133,6 +144,20 @@ def test_each_row_and_head_picks_the_pages_that_hold_its_best_keys_and_ties_go_t
     picks = selection.pick(queries.heads, quantised, hot.lse, layer.cold, layer.pattern, batch)
     for (row, head), pages in (wanted | {(2, 0): [1, 2, 3]}).items():
         assert picks[row, head].tolist() == layer.cold.table[0, pages].tolist()
+
+
+def test_a_rows_picks_do_not_depend_on_the_number_of_sms(monkeypatch):
+    """With one SM, a block scans all 70 pages in three turns. With 132, each has a block."""
+    rule, queries = Attend(8 * PAGE, 30 * PAGE), random_queries(1, 64)
+    layer, batch = filled(KVConfig(4, rule), random_entries(70, 64)), batch_of((0, 69 * PAGE, 1))
+    view, picks = decode.View(PAGE * layer.pattern.tail, hot=True), []
+    _, hot, quantised = decode.attend_in_splits(queries, layer.hot, view, batch, layer.cold.balance)
+    for count in (1, 132):
+        monkeypatch.setattr(selection, "multiprocessors", lambda count=count: count)
+        picks.append(
+            selection.pick(queries.heads, quantised, hot.lse, layer.cold, layer.pattern, batch)
+        )
+    assert torch.equal(*picks)
 
 
 @pytest.mark.parametrize("bits", [4, 8, 16] if GPU else [4])

@@ -100,12 +100,13 @@ class Drive:
         return [Span(0, LONG, self.text[:long_rows]), Span(1, SHORT, drafts)]
 
     def run(self) -> None:
-        """Rounds of 1, 8 and 16 rows, since each compiles other forms of gemm and attention."""
+        """Rounds of 1, 2, 8 and 16 rows, since each has other forms of gemm or attention."""
         passes = self.passes
         passes.prefill(0, self.sparse_text, 0, LONG - 4, fast=True)
         passes.prefill(0, self.sparse_text, LONG - 4, LONG)  # resumes within a chunk
         passes.prefill(1, self.text, 0, SHORT)
         passes.round(self.spans(1, 1)[:1], rows=1, drafts=7)
+        passes.round(self.spans(1, 1), rows=2)
         passes.round(self.spans(3, 4), rows=8)
         passes.round(self.spans(9, 5), rows=16)
         passes.fill_page(1, SHORT // PAGE_TOKENS)

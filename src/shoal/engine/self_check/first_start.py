@@ -98,7 +98,8 @@ def compare_first_layers(runner: Runner) -> Comparison:
     with comparison.watching(runner.ops):
         passes.prefill(0, text, 0, tokens)
         passes.fill_page(0, 0)
-        passes.round([Span(0, start, drafts)], rows=4, drafts=None)
+        for rows in (4, 8):  # attention's blocks differ between these
+            passes.round([Span(0, start, drafts)], rows=rows, drafts=None)
         # One row runs different kernels from several.
         passes.round([Span(0, start, drafts[:1])], rows=1, drafts=None)
     return comparison

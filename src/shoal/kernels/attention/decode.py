@@ -8,6 +8,7 @@ import math
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from shoal.core import PAGE_TOKENS
 from shoal.kernels.attention import rope

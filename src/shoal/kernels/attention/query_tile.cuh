@@ -1,5 +1,4 @@
-// A block's queries in a round: up to QUERIES of one sequence and one KV head, by row and then
-// head.
+// A block's queries in a round: up to QUERIES of one sequence and KV head, by row and then head.
 //
 // The sequences' tiles are numbered one after another, so that a launch needs few more blocks than
 // it has work for, however its rows are divided. `query_tiles` in decode.py counts them.

@@ -7,8 +7,8 @@
 // The grid is over tiles of queries within shares of the pages, KV heads, and sequences.
 #include <warp.cuh>
 
-constexpr int WARPS = 4, ROW = 10;       // ROW is a run's 8 scores, padded to avoid bank conflicts
-constexpr int WORDS = WIDTH / 32;        // of one key, in each lane
+constexpr int WARPS = 4, ROW = 10;  // ROW is a run's 8 scores, padded to avoid bank conflicts
+constexpr int WORDS = WIDTH / 32;   // of one key, in each lane
 constexpr int LEVEL_BYTES = PAGE_TOKENS * WIDTH / 2,
               ENTRY = LEVEL_BYTES + 2 * PAGE_TOKENS + 2 * WIDTH;
 // An integer n under 2**22, added to these bits, reads as the float BIAS + n. So starting the sums
