@@ -4,11 +4,12 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 from shoal.core import NoDrafts
 from shoal.engine import runner as runner_module
 from shoal.engine.graphs import Direct
-from shoal.engine.rounds import Span
+from shoal.engine.rounds import Span, describe
 from shoal.engine.warmup import launches, scoring_launches
 from shoal.kv.config import CacheConfig, KVConfig
 from tests.builders.folders import write_drafter, write_laguna
@@ -105,6 +106,25 @@ def test_scoring_a_prompt_of_any_length_launches_only_what_warming_up_compiles()
             score(runner.prefill(Span(0, 0, [0] * rows), encodes=False), [0] * rows, 0)
     compiled = {each.kernel for each in launches(runner) + scoring_launches(runner)}
     assert {each.kernel for each in noted} <= compiled
+
+
+def test_a_round_of_any_size_attends_with_kernels_that_warming_up_compiles():
+    pytest.importorskip("triton")
+    from shoal.kernels.runtime.launch import noting
+    from tests.kernels import compile_for as shapes
+
+    spec, _ = shapes.laguna(2048, 64, 8192, 512, 8)
+    target = shapes.Target(shapes.CudaBackend(), shapes.weights_of(spec, shapes.q4_k_m), spec)
+    capacity = CacheConfig(16, 8192, 128, 4096, 0, KVConfig(4))
+    runner = runner_module.Runner(target, None, capacity, shapes.META)
+    with noting() as noted, torch.inference_mode():
+        for rows, sequences in ((4, 1), (4, 2), (4, 4), (32, 8), (64, 4), (128, 1)):
+            words = torch.tensor(describe([], rows, sequences), dtype=torch.int32)
+            shape = runner.shape(rows, sequences, None, alternatives=False)
+            runner.round_without_graph(shape, words.to(shapes.META))
+    names = ("attend", "decode_cold")
+    attending = {each.kernel for each in noted if getattr(each.kernel, "name", "") in names}
+    assert attending and attending <= {each.kernel for each in launches(runner)}
 
 
 @pytest.mark.parametrize(

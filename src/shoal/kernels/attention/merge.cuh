@@ -44,9 +44,10 @@ struct Merged {
         UNROLLED for (int i = 0; i < COUNT; i++) {
             float weight = power_of_two(lse[i] - merged.peak);
             merged.total = __fadd_rn(merged.total, weight);
-            uint4 bits = weight != 0 ? values[i] : uint4{};
             UNROLLED for (int j = 0; j < 8; j++)
-                merged.sums[j] = fmaf(bfloat16_of(part(bits, j / 2), j % 2), weight, merged.sums[j]);
+                if (weight != 0)
+                    merged.sums[j] =
+                        fmaf(bfloat16_of(part(values[i], j / 2), j % 2), weight, merged.sums[j]);
         }
         return merged;
     }
