@@ -8,11 +8,12 @@
 // that overflows leaves its total infinite or NaN, and those totals alone are then computed again
 // in float32. So no input is unsafe, and no row changes another's bits.
 #include <gemm.cuh>
+#include <staged_weights.cuh>
 
 constexpr int THREADS = 32 * WARPS, TOKENS = 8 * GROUPS, CHUNKS = (COLUMNS + 63) / 64;
-constexpr int SWEEP = THREADS / 8;        // tokens whose 64 columns the block copies at once
-constexpr int SUMS = 4 * BANDS * GROUPS;  // that a lane holds
-constexpr int PANEL = 1024 / TOKENS;      // blocks of rows: see the grid's order below
+constexpr int SWEEP = THREADS / 8;          // tokens whose 64 columns the block copies at once
+constexpr int SUMS = 4 * BANDS * GROUPS;    // that a lane holds
+constexpr int PANEL = PANEL_ROWS / TOKENS;  // blocks of rows: see the grid's order below
 
 using Sums = float[GROUPS][BANDS][4];
 DEVICE float& nth(Sums& acc, int i) { return acc[i / 4 / BANDS][i / 4 % BANDS][i % 4]; }
@@ -135,6 +136,76 @@ DEVICE void accumulate(Operands in, Sums& acc) {
     });
 }
 
+template <class Chunk>
+DEVICE auto staged_weights(const word* bands) {
+    uint4* room = staged(STAGES, 0, 0);
+    if constexpr (SAME<Chunk, F16<1>> || SAME<Chunk, NARROW_BF16<1>>) {
+        if constexpr (DIRECT) return DirectRows<Chunk>(bands);
+        else return StagedRows<Chunk>(bands, room);
+    } else if constexpr (SAME<Chunk, FIRST<1>>) return StagedLevels<FIRST<4>>(bands, room);
+    else return StagedLevels<SECOND<4>>(bands, room);
+}
+
+// The same sums as `accumulate`, arranged so that a warp seldom stops multiplying: it unpacks each
+// half of a chunk during the MMAs of the half before, and the loop is unrolled over a tile, which
+// makes nearly every address a constant offset. The columns must be whole tiles.
+template <class Chunk, int USED>
+DEVICE void accumulate_staged(Operands in, Sums& acc) {
+    static_assert(4 % STAGES == 0);
+    constexpr int COPIES = Inputs<USED>::COPIES, HELD = DEFERRED < USED ? DEFERRED : USED;
+    auto weights = staged_weights<Chunk>(in.bands);
+    word token = threadIdx.x / 8, piece = threadIdx.x % 8;
+    const uint4 *own = pinned((const uint4*)in.x + piece), *rows = pinned_shared(sources(token));
+    uint4 *to = pinned_shared(staged(0, token, piece)), *halves[2], offsets[PITCH];
+    UNROLLED for (int s = 0; s < 2; s++)
+        halves[s] = pinned_shared(staged(0, lane_g(), 4 * s + lane_t()));
+    auto locate = [&] { UNROLLED for (int i = 0; i < (COPIES + 3) / 4; i++) offsets[i] = rows[i]; };
+    // Chunk `c` from the start of a tile, and the weights that are unpacked during it.
+    auto copy = [&](word tile, int c) {
+        weights.copy(tile, c + 1);
+        if (!OFFSETS) locate();
+        const char* from = (const char*)(own + unhoisted(32 * tile + 8 * c));
+        UNROLLED for (int i = 0; i < COPIES; i++)
+            if (8 * USED % SWEEP == 0 || token + i * SWEEP < 8 * USED)
+                copy_async(
+                    to + 8 * (c % STAGES * TOKENS + SWEEP * i), from + part(offsets[i / 4], i % 4),
+                    tile + c / 4 < TILES
+                );
+        commit_copies();
+    };
+    Halves w[2][BANDS];
+    auto unpack = [&](word tile, int c, int s) {
+        UNROLLED for (int b = 0; b < BANDS; b++)
+            w[s][b] = weights.unpack(b, tile, c, s, in.headroom);
+    };
+    auto multiply = [&](int s, int group, uint4 x) {
+        UNROLLED for (int b = 0; b < BANDS; b++) w[s][b].multiply(acc[group][b], x);
+    };
+    locate();
+    UNROLLED for (int c = 0; c < STAGES; c++) copy(0, c);
+    unpack(0, 0, 0);
+    await_copies_except<STAGES - 1>(), __syncthreads();
+    ROLLED for (word tile = 0; tile < TILES; tile++)
+        UNROLLED for (int c = 0; c < 4; c++) {
+            auto x = [&](int s, int group) {
+                return halves[s][8 * (c % STAGES * TOKENS + 8 * group)];
+            };
+            unpack(tile, c, 1), weights.take(tile, c + 1);
+            UNROLLED for (int group = 0; group < USED; group++) multiply(0, group, x(0, group));
+            if (FENCE) keep_order();
+            unpack(tile, c + 1, 0);
+            UNROLLED for (int group = 0; group < USED - HELD; group++)
+                multiply(1, group, x(1, group));
+            uint4 held[HELD + 1];  // these groups' MMAs fill the wait that follows the barrier
+            UNROLLED for (int i = 0; i < HELD; i++) held[i] = x(1, USED - HELD + i);
+            if (OFFSETS) locate();
+            await_copies_except<STAGES - 2>(), __syncthreads();
+            copy(tile, c + STAGES);
+            UNROLLED for (int i = 0; i < HELD; i++) multiply(1, USED - HELD + i, held[i]);
+        }
+    await_copies_except<0>(), __syncthreads();
+}
+
 // Sums each chunk's products from zero, in a `Partial`, and calls add(group, band, those sums).
 // The weights are raised by their encoding's `lift`.
 template <class Chunk, int USED, class Partial, class Add>
@@ -171,6 +242,7 @@ DEVICE void accumulate_used(Operands in, int count, Sums& acc) {
             float* total = acc[group][b];
             total[0] += top.x, total[1] += top.y, total[2] += bottom.x, total[3] += bottom.y;
         });
+    else if constexpr (STAGED && (DIRECT < 2 || SAME<Chunk, FIRST<1>>)) accumulate_staged<Chunk, USED>(in, acc);
     else accumulate<Chunk, USED>(in, acc);
 }
 
@@ -208,7 +280,17 @@ DEVICE void store(const Arguments& a, int count, int band, Sums& acc) {
     auto transposed = (float (*)[4 * QUADS + 4]) staged(0, 0, 0) + warp() * 16;
     UNROLLED for (int group = 0; group < GROUPS; group += 2) {
         if (8 * group >= count) break;
-        __syncwarp();
+        int quad = lane() % QUADS, n = EACH * band + 4 * quad;
+        auto own = [](int i) -> int { return 32 / QUADS * i + lane() / QUADS; };
+        auto stored = [&](int i) {
+            return 8 * group + own(i) < count && n < (EPILOGUE == SWIGLU ? OUT_STRIDE : OUTPUTS);
+        };
+        word at[QUADS / 2];
+        float4 runs[QUADS / 2], stream[QUADS / 2] = {};
+        if (EPILOGUE == RESIDUAL)
+            UNROLLED for (int i = 0; i < QUADS / 2; i++)
+                if (stored(i))
+                    stream[i] = *(const float4*)(a.stream + (targets()[8 * group + own(i)] + n));
         UNROLLED for (int i = 0; i < 4 * BANDS; i++) {
             const float* sums = acc[group + i / 2 % 2][i / 4] + i % 2;
             float* to = transposed[i / 2 % 2 * 8 + 2 * lane_t() + i % 2] + i / 4 * EACH + lane_g();
@@ -216,17 +298,20 @@ DEVICE void store(const Arguments& a, int count, int band, Sums& acc) {
             else to[0] = sums[0], to[8] = sums[2];
         }
         __syncwarp();
-        UNROLLED for (int first = 0; first < 16 * QUADS; first += 32) {
-            int quad = lane() % QUADS, own = first / QUADS + lane() / QUADS;
-            int token = 8 * group + own, n = EACH * band + 4 * quad;
-            word at = targets()[token];
-            float4 v = ((const float4*)transposed[own])[quad];
-            if (token >= count || n >= (EPILOGUE == SWIGLU ? OUT_STRIDE : OUTPUTS))
-                continue;
-            if (EPILOGUE == SWIGLU) a.next_input.store_planes(2 * at + n, OUT_STRIDE, {v.x, v.y, v.z, v.w});
-            else if (EPILOGUE == FLOATS) *(float4*)(a.out + at + n) = v;
-            else
-                *(uint2*)((half*)a.out + at + n) = {as_bfloat16s(v.x, v.y), as_bfloat16s(v.z, v.w)};
+        UNROLLED for (int i = 0; i < QUADS / 2; i++)
+            at[i] = targets()[8 * group + own(i)], runs[i] = ((float4*)transposed[own(i)])[quad];
+        __syncwarp();  // here, it also keeps each load from waiting for the store before it
+        UNROLLED for (int i = 0; i < QUADS / 2; i++) {
+            if (!stored(i)) continue;
+            float4 v = runs[i], old = stream[i];
+            if (EPILOGUE == RESIDUAL) v = {old.x + v.x, old.y + v.y, old.z + v.z, old.w + v.w};
+            if (EPILOGUE == SWIGLU)
+                a.next_input.store_planes(2 * at[i] + n, OUT_STRIDE, {v.x, v.y, v.z, v.w});
+            else if (EPILOGUE == BFLOAT16S)
+                *(uint2*)((half*)a.out + (at[i] + n)) = {
+                    as_bfloat16s(v.x, v.y), as_bfloat16s(v.z, v.w)
+                };
+            else *(float4*)(a.out + (at[i] + n)) = v;
         }
     }
 }
@@ -274,7 +359,9 @@ DEVICE bool find_rows(const Arguments& a, Item& item) {
     }
     item.expert = __reduce_max_sync(ALL_LANES, expert);
     rows = __reduce_max_sync(ALL_LANES, rows), number = __reduce_max_sync(ALL_LANES, number);
-    item.first = number * TOKENS, item.count = rows - item.first;
+    int each = TOKENS;
+    if (EVEN && rows) each = ((rows - 1) / (8 * STEP * blocks_for(rows)) + 1) * 8 * STEP;
+    item.first = number * each, item.count = min(rows - item.first, each);
     return rows;
 }
 
