@@ -10,6 +10,7 @@ import torch
 
 from shoal.config import SamplingParams
 from shoal.kernels.sampling.state import Integers, Reals, SamplerState
+from shoal.token_ids import token_array
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -36,7 +37,7 @@ class Sampler:
         state.bias[slot].zero_()
         if reals.repetition_penalty != 1:
             counts = np.zeros(vocab, np.int32)
-            counts[np.asarray(prompt)] = 1
+            counts[token_array(prompt)] = 1
             state.counts[slot] = torch.from_numpy(counts)
         if params.logit_bias:
             bias = np.zeros(vocab, np.float32)
@@ -46,6 +47,12 @@ class Sampler:
         state.integers[slot] = torch.tensor(
             Integers(top_k if 0 < top_k < vocab else 0, seed, masked)
         )
+
+    def recount(self, slot: int, reply: Sequence[int]) -> None:
+        """Set a slot's counts of its reply's tokens, after rounds whose tokens were dropped."""
+        counts = self.state.counts[slot]
+        times = np.bincount(token_array(reply), minlength=len(counts)).astype(np.int32)
+        counts.bitwise_and_(1).add_(torch.from_numpy(times).to(counts.device), alpha=2)
 
     def open_masks(self, rows: int) -> NDArray[np.int32]:
         """Masks that allow every token."""
