@@ -177,11 +177,6 @@ inline uint2 load2(const word* at) { return __ldg((const uint2*)at); }
 inline uint4 stream4(const word* at) { return __ldg((const uint4*)at); }
 inline word unhoisted(word v) { return v; }
 inline const char* unhoisted(const char* at) { return at; }
-template <class T>
-inline T pinned(T v) {
-    return v;
-}
-#define pinned_shared pinned
 inline void keep_order() {}
 inline void let_next_start() {}
 inline void await_previous() {}

@@ -23,11 +23,6 @@ SHORT_CHUNK_ROWS = 1024
 ROW_CLASSES = (1, 8, MAX_ROUND_ROWS, SHORT_CHUNK_ROWS, 1 << 30)
 _FEW_BANDS, _MAX_PARTS = 32, 8
 _ONE_WAVE = 132  # blocks that a large card runs at once, one on each multiprocessor
-# The encodings that staged_weights.cuh serves, and what it keeps of 64 columns of a band.
-_STAGED_BYTES = {
-    Encoding.Q4_0: 512, Encoding.Q4_K: 512, Encoding.INT4_G32: 512, Encoding.INT4_G128: 512,
-    Encoding.Q6_K: 768, Encoding.F16: 2048, Encoding.BF16: 2048,
-}  # fmt: skip
 
 
 class GemmProblem(NamedTuple):
@@ -74,13 +69,6 @@ class PrefillShape(NamedTuple):
     late: bool = True  # the next weights are loaded only once the present ones are unpacked
     step: int = 2  # an expert's rows are padded to a multiple of this many groups
     prefetches: bool = False  # L2 is asked for each tile of weights a tile ahead
-    staged: bool = False  # the weights pass through shared memory too: see staged_weights.cuh
-    deferred: int = 0  # if staged, the groups whose last MMAs of a chunk come after its barrier
-    direct: int = 0
-    fence: int = 0
-    offsets: int = 0
-    panel_rows: int = 1024
-    even: bool = False
 
     def blocks(self, bands: int) -> int:
         return cdiv(bands, self.bands * self.warps)
@@ -88,10 +76,6 @@ class PrefillShape(NamedTuple):
     def shared_bytes(self, problem: GemmProblem) -> int:
         """The tokens' offsets, and then the stages, whose room the epilogue reuses."""
         stages = 1024 * self.groups * self.stages
-        if self.staged:
-            kept = (e for e in problem.encodings if e.quantised or not self.direct)
-            band = max((_STAGED_BYTES[e] for e in kept), default=0)
-            stages += band * self.bands * self.warps * self.stages
         return 2048 + max(stages, 64 * self.warps * (16 * self.bands + 4))
 
 
@@ -107,7 +91,7 @@ def shape_for(problem: GemmProblem) -> LaunchShape:
 @cache
 def candidates(problem: GemmProblem) -> list[LaunchShape]:
     if not uses_decode_kernels(problem.max_rows):
-        return [*(_staged(problem) or _for_prefill(problem))]
+        return [*_for_prefill(problem)]
     groups = 1 if problem.routed or problem.max_rows <= 8 else 2
     shapes = [
         DecodeShape(bands, warps, groups, max(1, min(resident_warps // warps, 16)), eager)
@@ -133,21 +117,6 @@ def _for_decode(problem: GemmProblem) -> list[tuple[int, int, int, bool]]:
         return [*single, (1, 4, 20, True), (2, 4, 16, False), (1, 4, 28, False)]
     double = [(2, 4, 12, False), (2, 4, 16, False), (2, 8, 16, False)]
     return [*single, *double] if second else [*single, (1, 4, 16, False), (1, 4, 12, False)]
-
-
-def _staged(problem: GemmProblem) -> list[PrefillShape]:
-    """Shapes whose weights pass through shared memory, if the problem allows that."""
-    served = all(encoding in _STAGED_BYTES for encoding in problem.encodings)
-    if not served or problem.columns % 256 or problem.tf32 or problem.float16_sums:
-        return []
-    short = problem.max_rows <= SHORT_CHUNK_ROWS
-    square = PrefillShape(2, 4, 16, 2, step=4, staged=True, deferred=4)
-    if problem.routed:
-        return [PrefillShape(2, 4, 4, 3, 4, staged=True, direct=True) if short else square]
-    narrow = PrefillShape(1, 4, 8, 2, 4, staged=True, deferred=4)
-    if problem.bands * min(problem.max_rows, 4096) <= 128 * 1024:
-        return [narrow]  # larger blocks would not fill a GPU
-    return [square, narrow] if short else [square]
 
 
 def _for_prefill(problem: GemmProblem) -> list[PrefillShape]:

@@ -86,7 +86,11 @@ def project(deferred: DeferredMatmul) -> Addend:
 def project_onto(
     stream: Tensor, deferred: DeferredMatmul, norm_weight: Tensor, eps: float, counters: Counters
 ) -> tuple[Tensor, Activations]:
-    """The decode kernels leave the norm for the next matmul to finish, which saves a launch."""
+    """The decode kernels leave the norm for the next matmul to finish, which saves a launch.
+
+    In prefill, a dense matmul adds to `stream` in place, which halves the bytes of the norm. Not
+    in calibration: a norm with nothing to add is another kernel, which might round differently.
+    """
     (weights, x, routing), (rows, width) = deferred, stream.shape
     if not uses_decode_kernels(rows):
         if not isinstance(weights, Matrix) or is_plain():

@@ -8,12 +8,11 @@
 // that overflows leaves its total infinite or NaN, and those totals alone are then computed again
 // in float32. So no input is unsafe, and no row changes another's bits.
 #include <gemm.cuh>
-#include <staged_weights.cuh>
 
 constexpr int THREADS = 32 * WARPS, TOKENS = 8 * GROUPS, CHUNKS = (COLUMNS + 63) / 64;
-constexpr int SWEEP = THREADS / 8;          // tokens whose 64 columns the block copies at once
-constexpr int SUMS = 4 * BANDS * GROUPS;    // that a lane holds
-constexpr int PANEL = PANEL_ROWS / TOKENS;  // blocks of rows: see the grid's order below
+constexpr int SWEEP = THREADS / 8;        // tokens whose 64 columns the block copies at once
+constexpr int SUMS = 4 * BANDS * GROUPS;  // that a lane holds
+constexpr int PANEL = 1024 / TOKENS;      // blocks of rows: see the grid's order below
 
 using Sums = float[GROUPS][BANDS][4];
 DEVICE float& nth(Sums& acc, int i) { return acc[i / 4 / BANDS][i / 4 % BANDS][i % 4]; }
@@ -136,76 +135,6 @@ DEVICE void accumulate(Operands in, Sums& acc) {
     });
 }
 
-template <class Chunk>
-DEVICE auto staged_weights(const word* bands) {
-    uint4* room = staged(STAGES, 0, 0);
-    if constexpr (SAME<Chunk, F16<1>> || SAME<Chunk, NARROW_BF16<1>>) {
-        if constexpr (DIRECT) return DirectRows<Chunk>(bands);
-        else return StagedRows<Chunk>(bands, room);
-    } else if constexpr (SAME<Chunk, FIRST<1>>) return StagedLevels<FIRST<4>>(bands, room);
-    else return StagedLevels<SECOND<4>>(bands, room);
-}
-
-// The same sums as `accumulate`, arranged so that a warp seldom stops multiplying: it unpacks each
-// half of a chunk during the MMAs of the half before, and the loop is unrolled over a tile, which
-// makes nearly every address a constant offset. The columns must be whole tiles.
-template <class Chunk, int USED>
-DEVICE void accumulate_staged(Operands in, Sums& acc) {
-    static_assert(4 % STAGES == 0);
-    constexpr int COPIES = Inputs<USED>::COPIES, HELD = DEFERRED < USED ? DEFERRED : USED;
-    auto weights = staged_weights<Chunk>(in.bands);
-    word token = threadIdx.x / 8, piece = threadIdx.x % 8;
-    const uint4 *own = pinned((const uint4*)in.x + piece), *rows = pinned_shared(sources(token));
-    uint4 *to = pinned_shared(staged(0, token, piece)), *halves[2], offsets[PITCH];
-    UNROLLED for (int s = 0; s < 2; s++)
-        halves[s] = pinned_shared(staged(0, lane_g(), 4 * s + lane_t()));
-    auto locate = [&] { UNROLLED for (int i = 0; i < (COPIES + 3) / 4; i++) offsets[i] = rows[i]; };
-    // Chunk `c` from the start of a tile, and the weights that are unpacked during it.
-    auto copy = [&](word tile, int c) {
-        weights.copy(tile, c + 1);
-        if (!OFFSETS) locate();
-        const char* from = (const char*)(own + unhoisted(32 * tile + 8 * c));
-        UNROLLED for (int i = 0; i < COPIES; i++)
-            if (8 * USED % SWEEP == 0 || token + i * SWEEP < 8 * USED)
-                copy_async(
-                    to + 8 * (c % STAGES * TOKENS + SWEEP * i), from + part(offsets[i / 4], i % 4),
-                    tile + c / 4 < TILES
-                );
-        commit_copies();
-    };
-    Halves w[2][BANDS];
-    auto unpack = [&](word tile, int c, int s) {
-        UNROLLED for (int b = 0; b < BANDS; b++)
-            w[s][b] = weights.unpack(b, tile, c, s, in.headroom);
-    };
-    auto multiply = [&](int s, int group, uint4 x) {
-        UNROLLED for (int b = 0; b < BANDS; b++) w[s][b].multiply(acc[group][b], x);
-    };
-    locate();
-    UNROLLED for (int c = 0; c < STAGES; c++) copy(0, c);
-    unpack(0, 0, 0);
-    await_copies_except<STAGES - 1>(), __syncthreads();
-    ROLLED for (word tile = 0; tile < TILES; tile++)
-        UNROLLED for (int c = 0; c < 4; c++) {
-            auto x = [&](int s, int group) {
-                return halves[s][8 * (c % STAGES * TOKENS + 8 * group)];
-            };
-            unpack(tile, c, 1), weights.take(tile, c + 1);
-            UNROLLED for (int group = 0; group < USED; group++) multiply(0, group, x(0, group));
-            if (FENCE) keep_order();
-            unpack(tile, c + 1, 0);
-            UNROLLED for (int group = 0; group < USED - HELD; group++)
-                multiply(1, group, x(1, group));
-            uint4 held[HELD + 1];  // these groups' MMAs fill the wait that follows the barrier
-            UNROLLED for (int i = 0; i < HELD; i++) held[i] = x(1, USED - HELD + i);
-            if (OFFSETS) locate();
-            await_copies_except<STAGES - 2>(), __syncthreads();
-            copy(tile, c + STAGES);
-            UNROLLED for (int i = 0; i < HELD; i++) multiply(1, USED - HELD + i, held[i]);
-        }
-    await_copies_except<0>(), __syncthreads();
-}
-
 // Sums each chunk's products from zero, in a `Partial`, and calls add(group, band, those sums).
 // The weights are raised by their encoding's `lift`.
 template <class Chunk, int USED, class Partial, class Add>
@@ -242,7 +171,6 @@ DEVICE void accumulate_used(Operands in, int count, Sums& acc) {
             float* total = acc[group][b];
             total[0] += top.x, total[1] += top.y, total[2] += bottom.x, total[3] += bottom.y;
         });
-    else if constexpr (STAGED && (DIRECT < 2 || SAME<Chunk, FIRST<1>>)) accumulate_staged<Chunk, USED>(in, acc);
     else accumulate<Chunk, USED>(in, acc);
 }
 
@@ -274,6 +202,8 @@ DEVICE void repair(Operands in, bool outliers, Sums& acc) {
 }
 
 // A warp transposes its outputs in shared memory, so that it writes whole 32-byte sectors of a row.
+// It takes 16 tokens at a time, and loads all their runs before it stores any, so that the loads
+// overlap. With RESIDUAL, `out` may be `stream`: a lane reads only the runs that it then writes.
 DEVICE void store(const Arguments& a, int count, int band, Sums& acc) {
     constexpr int EACH = EPILOGUE == SWIGLU ? 8 : 16;  // outputs of a band
     constexpr int QUADS = EACH * BANDS / 4;  // runs of four outputs, for a token
@@ -281,6 +211,7 @@ DEVICE void store(const Arguments& a, int count, int band, Sums& acc) {
     UNROLLED for (int group = 0; group < GROUPS; group += 2) {
         if (8 * group >= count) break;
         int quad = lane() % QUADS, n = EACH * band + 4 * quad;
+        // Which of the 16 tokens a lane's run `i` belongs to, and whether that run exists.
         auto own = [](int i) -> int { return 32 / QUADS * i + lane() / QUADS; };
         auto stored = [&](int i) {
             return 8 * group + own(i) < count && n < (EPILOGUE == SWIGLU ? OUT_STRIDE : OUTPUTS);
@@ -359,9 +290,7 @@ DEVICE bool find_rows(const Arguments& a, Item& item) {
     }
     item.expert = __reduce_max_sync(ALL_LANES, expert);
     rows = __reduce_max_sync(ALL_LANES, rows), number = __reduce_max_sync(ALL_LANES, number);
-    int each = TOKENS;
-    if (EVEN && rows) each = ((rows - 1) / (8 * STEP * blocks_for(rows)) + 1) * 8 * STEP;
-    item.first = number * each, item.count = min(rows - item.first, each);
+    item.first = number * TOKENS, item.count = rows - item.first;
     return rows;
 }
 

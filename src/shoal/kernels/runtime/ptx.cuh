@@ -59,21 +59,6 @@ DEVICE const char* unhoisted(const char* at) {
     return at;
 }
 
-// Returns its argument by way of a shuffle, so that the assembler must keep it in a register. When
-// registers are short, it would otherwise compute an address again on each turn of a loop.
-DEVICE word pinned(word v) { return __shfl_sync(0xFFFFFFFF, v, threadIdx.x % 32); }
-
-template <class T>
-DEVICE const T* pinned(const T* at) {
-    auto bits = (unsigned long long)at;
-    return (const T*)(pinned((word)bits) | (unsigned long long)pinned((word)(bits >> 32)) << 32);
-}
-
-template <class T>
-DEVICE T* pinned_shared(T* at) {
-    return (T*)__cvta_shared_to_generic(pinned((word)__cvta_generic_to_shared(at)));
-}
-
 DEVICE void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
 // Starts copying 16 bytes to shared memory, or zeros if they are not `present`.
