@@ -6,13 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 import triton
-from torch.nn.functional import rms_norm
 
 from shoal.engine import startup
 from shoal.engine.device import is_geforce
 from shoal.engine.runner import Runner
-from shoal.kernels.batch import Activations, Counters, DeferredMatmul
-from shoal.kernels.gemm.arithmetic import plain_arithmetic
+from shoal.kernels.batch import Activations, Counters
 from shoal.kernels.gemm.launcher import listing
 from shoal.kernels.runtime import nvrtc
 from shoal.kernels.runtime.launch import noting
@@ -131,30 +129,6 @@ def test_float16_sums_spill_no_register_on_an_rtx_3090(routed, tmp_path):
     (code := tmp_path / "gemm.cubin").write_bytes(nvrtc.cubin(launches[-1].kernel, 86))
     command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", code]
     assert " STACK:0 " in subprocess.check_output(command, text=True)
-
-
-@pytest.mark.parametrize("float16_sums", [False, True])
-def test_a_chunks_dense_projection_adds_to_the_stream_with_the_bits_of_a_separate_add(float16_sums):
-    """Neither the rows nor the width fill their last block."""
-    (matrix, weights), x = matrix_and_weights(Encoding.Q4_K, 40, 256), randn(ROWS, 256)
-    matrix, x[-1, 7] = replace(matrix, float16_sums=float16_sums), 1e6
-    before, gain = randn(ROWS + 1, 40), randn(40)
-    stream, projection = before.clone(), DeferredMatmul(matrix, activations(x))
-    with listing() as gemms:
-        summed, normed = cuda.project_onto(stream[:ROWS], projection, gain, 1e-6, counters())
-    assert [gemm.epilogue.kind for gemm in gemms] == ["RESIDUAL"]
-    assert_near(summed, before[:ROWS] + x.double() @ weights[0].double().T, FLOAT16)
-    assert_near(normed.values(), rms_norm(summed, [40], gain, 1e-6), 1e-3)
-    assert torch.equal(stream[:ROWS], before[:ROWS] + product(matrix, x))
-    assert torch.equal(stream[ROWS], before[ROWS])
-
-
-def test_calibration_adds_a_projection_in_the_norms_kernel():
-    matrix, stream = matrix_and_weights(Encoding.Q4_K, 40, 256)[0], randn(ROWS, 40)
-    projection = DeferredMatmul(matrix, activations(randn(ROWS, 256)))
-    with noting(), listing() as gemms, plain_arithmetic():
-        cuda.project_onto(stream, projection, stream[0], 1e-6, counters())
-    assert [gemm.epilogue.kind for gemm in gemms] == ["FLOATS"]
 
 
 def test_a_round_keeps_its_arithmetic():

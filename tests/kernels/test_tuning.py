@@ -59,21 +59,17 @@ def test_every_candidate_gives_the_same_bits(kind, encoding, rows, monkeypatch):
         assert torch.equal(take(), expected), f"{shape} differs from {first}"
 
 
-@pytest.mark.parametrize("kind", ["dense", "experts", *["onto the stream"] * GPU])
+@pytest.mark.parametrize("kind", ["dense", "experts"])
 def test_every_prefill_shape_gives_the_same_bits(kind, monkeypatch):
     """Of 40 experts, some get no row, most a few, and two more than any block holds."""
     x, dense = activations(randn(200, 256)), matrix_and_weights(BF16, 32, 256)[0]
     weights = Experts(matrix_and_weights(Encoding.INT4_G32, 32, 256, 40)[0], dense)
     bias = torch.cat([-torch.ones(30), torch.zeros(9), torch.ones(1)]).to(DEVICE)
     routing = cuda.route(router_logits(randn(200, 1, 40), bias, 2, 1.0), batch_of((0, 0, 200)))
-    stream = randn(200, 32)
 
     def take(ops=cuda, x=x):
         if kind == "dense":
             return ops.matmul([dense], x)
-        if kind == "onto the stream":
-            projection = DeferredMatmul(dense, x)
-            return ops.project_onto(stream.clone(), projection, stream[0], 1e-6, counters())[0]
         return ops.expert_swiglu(weights, x, 16, routing, counters()).values()
 
     with listing() as gemms:

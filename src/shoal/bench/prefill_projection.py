@@ -181,8 +181,8 @@ def _gemm(launch: Launch, kernel: nvrtc.Kernel, code: Code, _: int) -> tuple[lis
     reads = len(items) if sizes["ROUTED"] else cdiv(len(blocks), wave)
     weights = reads * Encoding[sizes["FIRST"].removeprefix("NARROW_")].nbytes(outputs * columns)
     inputs = 2 * columns * cdiv(across, wave)
-    results = outputs * {"FLOATS": 4, "RESIDUAL": 8}.get(sizes["EPILOGUE"], 2)
-    return blocks, weights + sum(items) * (inputs + results)
+    written = outputs * (4 if sizes["EPILOGUE"] == "FLOATS" else 2)
+    return blocks, weights + sum(items) * (inputs + written)
 
 
 def _attention(

@@ -36,7 +36,7 @@ class Arithmetic(NamedTuple):
 
 def arithmetic_for(first: Matrix, second: Matrix, rows: int) -> Arithmetic:
     """Rounds sum in float32, with BF16 weights as TF32. Prefill takes the quickest that is safe."""
-    if uses_decode_kernels(rows) or is_plain():
+    if uses_decode_kernels(rows) or _plain.get():
         return Arithmetic(_as_stored(first), _as_stored(second))
     if first.float16_sums:
         under = _UNDER_FLOAT16_SUMS
@@ -54,11 +54,6 @@ def plain_arithmetic() -> Iterator[None]:
         yield
     finally:
         _plain.reset(token)
-
-
-def is_plain() -> bool:
-    """Whether this is within `plain_arithmetic`."""
-    return _plain.get()
 
 
 def _as_stored(matrix: Matrix) -> Operand:

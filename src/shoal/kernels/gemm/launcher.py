@@ -31,8 +31,8 @@ class Epilogue(NamedTuple):
     """What the kernel does with its sums.
 
     FLOATS and BFLOAT16S store them in `out`. SWIGLU multiplies gate and up into `next_input`.
-    RESIDUAL stores `stream` plus the sums in `out`. The decode kernels also begin the RMS norm of
-    that in `next_input`.
+    RESIDUAL stores `stream` plus the sums in `out`, and begins the RMS norm of that in
+    `next_input`.
     """
 
     kind: Literal["FLOATS", "BFLOAT16S", "SWIGLU", "RESIDUAL"]

@@ -14,7 +14,6 @@ from shoal.kernels.batch import (
     uses_decode_kernels,
 )
 from shoal.kernels.gemm import launch_shapes
-from shoal.kernels.gemm.arithmetic import is_plain
 from shoal.kernels.gemm.launcher import Epilogue, Gemm, launch_combine, launch_gemm
 from shoal.kernels.moe.routing import empty_routing
 from shoal.kernels.norm.rms_norm import add_norm
@@ -86,17 +85,10 @@ def project(deferred: DeferredMatmul) -> Addend:
 def project_onto(
     stream: Tensor, deferred: DeferredMatmul, norm_weight: Tensor, eps: float, counters: Counters
 ) -> tuple[Tensor, Activations]:
-    """The decode kernels leave the norm for the next matmul to finish, which saves a launch.
-
-    In prefill, a dense matmul adds to `stream` in place, which halves the bytes of the norm. Not
-    in calibration: a norm with nothing to add is another kernel, which might round differently.
-    """
+    """The decode kernels leave the norm for the next matmul to finish, which saves a launch."""
     (weights, x, routing), (rows, width) = deferred, stream.shape
     if not uses_decode_kernels(rows):
-        if not isinstance(weights, Matrix) or is_plain():
-            return add_norm(stream, project(deferred), norm_weight, eps, counters)
-        launch_gemm(Gemm(weights, None, x, None, Epilogue("RESIDUAL", stream, stream=stream)))
-        return add_norm(stream, None, norm_weight, eps, counters)
+        return add_norm(stream, project(deferred), norm_weight, eps, counters)
     summed, squares = torch.empty_like(stream), stream.new_empty(rows, cdiv(width, 16))
     normed = Activations.empty(rows, width, counters, paired=True)._replace(squares=squares)
     epilogue = Epilogue("RESIDUAL", summed, normed, stream, norm_weight, eps)

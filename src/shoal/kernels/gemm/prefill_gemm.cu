@@ -203,7 +203,7 @@ DEVICE void repair(Operands in, bool outliers, Sums& acc) {
 
 // A warp transposes its outputs in shared memory, so that it writes whole 32-byte sectors of a row.
 // It takes 16 tokens at a time, and loads all their runs before it stores any, so that the loads
-// overlap. With RESIDUAL, `out` may be `stream`: a lane reads only the runs that it then writes.
+// overlap.
 DEVICE void store(const Arguments& a, int count, int band, Sums& acc) {
     constexpr int EACH = EPILOGUE == SWIGLU ? 8 : 16;  // outputs of a band
     constexpr int QUADS = EACH * BANDS / 4;  // runs of four outputs, for a token
@@ -217,11 +217,7 @@ DEVICE void store(const Arguments& a, int count, int band, Sums& acc) {
             return 8 * group + own(i) < count && n < (EPILOGUE == SWIGLU ? OUT_STRIDE : OUTPUTS);
         };
         word at[QUADS / 2];
-        float4 runs[QUADS / 2], stream[QUADS / 2] = {};
-        if (EPILOGUE == RESIDUAL)
-            UNROLLED for (int i = 0; i < QUADS / 2; i++)
-                if (stored(i))
-                    stream[i] = *(const float4*)(a.stream + (targets()[8 * group + own(i)] + n));
+        float4 runs[QUADS / 2];
         UNROLLED for (int i = 0; i < 4 * BANDS; i++) {
             const float* sums = acc[group + i / 2 % 2][i / 4] + i % 2;
             float* to = transposed[i / 2 % 2 * 8 + 2 * lane_t() + i % 2] + i / 4 * EACH + lane_g();
@@ -234,8 +230,7 @@ DEVICE void store(const Arguments& a, int count, int band, Sums& acc) {
         __syncwarp();  // here, it also keeps each load from waiting for the store before it
         UNROLLED for (int i = 0; i < QUADS / 2; i++) {
             if (!stored(i)) continue;
-            float4 v = runs[i], old = stream[i];
-            if (EPILOGUE == RESIDUAL) v = {old.x + v.x, old.y + v.y, old.z + v.z, old.w + v.w};
+            float4 v = runs[i];
             if (EPILOGUE == SWIGLU)
                 a.next_input.store_planes(2 * at[i] + n, OUT_STRIDE, {v.x, v.y, v.z, v.w});
             else if (EPILOGUE == BFLOAT16S)
