@@ -202,13 +202,22 @@ DEVICE void repair(Operands in, bool outliers, Sums& acc) {
 }
 
 // A warp transposes its outputs in shared memory, so that it writes whole 32-byte sectors of a row.
+// It takes 16 tokens at a time, and loads all their runs before it stores any, so that the loads
+// overlap.
 DEVICE void store(const Arguments& a, int count, int band, Sums& acc) {
     constexpr int EACH = EPILOGUE == SWIGLU ? 8 : 16;  // outputs of a band
     constexpr int QUADS = EACH * BANDS / 4;  // runs of four outputs, for a token
     auto transposed = (float (*)[4 * QUADS + 4]) staged(0, 0, 0) + warp() * 16;
     UNROLLED for (int group = 0; group < GROUPS; group += 2) {
         if (8 * group >= count) break;
-        __syncwarp();
+        int quad = lane() % QUADS, n = EACH * band + 4 * quad;
+        // Which of the 16 tokens a lane's run `i` belongs to, and whether that run exists.
+        auto own = [](int i) -> int { return 32 / QUADS * i + lane() / QUADS; };
+        auto stored = [&](int i) {
+            return 8 * group + own(i) < count && n < (EPILOGUE == SWIGLU ? OUT_STRIDE : OUTPUTS);
+        };
+        word at[QUADS / 2];
+        float4 runs[QUADS / 2];
         UNROLLED for (int i = 0; i < 4 * BANDS; i++) {
             const float* sums = acc[group + i / 2 % 2][i / 4] + i % 2;
             float* to = transposed[i / 2 % 2 * 8 + 2 * lane_t() + i % 2] + i / 4 * EACH + lane_g();
@@ -216,17 +225,19 @@ DEVICE void store(const Arguments& a, int count, int band, Sums& acc) {
             else to[0] = sums[0], to[8] = sums[2];
         }
         __syncwarp();
-        UNROLLED for (int first = 0; first < 16 * QUADS; first += 32) {
-            int quad = lane() % QUADS, own = first / QUADS + lane() / QUADS;
-            int token = 8 * group + own, n = EACH * band + 4 * quad;
-            word at = targets()[token];
-            float4 v = ((const float4*)transposed[own])[quad];
-            if (token >= count || n >= (EPILOGUE == SWIGLU ? OUT_STRIDE : OUTPUTS))
-                continue;
-            if (EPILOGUE == SWIGLU) a.next_input.store_planes(2 * at + n, OUT_STRIDE, {v.x, v.y, v.z, v.w});
-            else if (EPILOGUE == FLOATS) *(float4*)(a.out + at + n) = v;
-            else
-                *(uint2*)((half*)a.out + at + n) = {as_bfloat16s(v.x, v.y), as_bfloat16s(v.z, v.w)};
+        UNROLLED for (int i = 0; i < QUADS / 2; i++)
+            at[i] = targets()[8 * group + own(i)], runs[i] = ((float4*)transposed[own(i)])[quad];
+        __syncwarp();  // here, it also keeps each load from waiting for the store before it
+        UNROLLED for (int i = 0; i < QUADS / 2; i++) {
+            if (!stored(i)) continue;
+            float4 v = runs[i];
+            if (EPILOGUE == SWIGLU)
+                a.next_input.store_planes(2 * at[i] + n, OUT_STRIDE, {v.x, v.y, v.z, v.w});
+            else if (EPILOGUE == BFLOAT16S)
+                *(uint2*)((half*)a.out + (at[i] + n)) = {
+                    as_bfloat16s(v.x, v.y), as_bfloat16s(v.z, v.w)
+                };
+            else *(float4*)(a.out + (at[i] + n)) = v;
         }
     }
 }
