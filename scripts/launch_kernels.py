@@ -1,4 +1,4 @@
-"""Launches every GPU kernel on small random models, and does little else: a sanitizer's input."""
+"""Launches the GPU kernels on small random models, and does little else: a sanitizer's input."""
 
 import torch
 

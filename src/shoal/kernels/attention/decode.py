@@ -4,9 +4,11 @@ The pages are divided into splits by their number in the sequence, and the split
 order. So any context runs on a fixed grid, and a row's bits do not depend on the rows beside it.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from shoal.core import PAGE_TOKENS
 from shoal.kernels.attention import rope
@@ -17,12 +19,14 @@ from shoal.kernels.attention.prefill import (
     softmax_constants,
 )
 from shoal.kernels.batch import Activations, Batch, PagedKV, Queries, RawQKV, uses_decode_kernels
-from shoal.kernels.kv_quant.layout import PartialAttention, padded_width
+from shoal.kernels.kv_quant.layout import PartialAttention, QuantisedQueries, padded_width
 from shoal.kernels.runtime import nvrtc
 from shoal.kernels.runtime.launch import launch
 from shoal.quant.matrix import cdiv
 
 _MAX_SPLITS, _THREADS = 24, 128
+# By `rows_together`: a block's queries, and how many of its 4 warps share each 16 of them.
+_TILES = {1: (16, 4), 4: (32, 2), 8: (64, 1)}
 
 
 class View(NamedTuple):
@@ -49,24 +53,32 @@ def attend(
 
 def attend_decode(queries: Queries | RawQKV, kv: PagedKV, view: View, batch: Batch) -> Activations:
     if isinstance(queries, Queries):
-        return merge(*attend_in_splits(queries, kv, view, batch), batch)
+        _, parts, _ = attend_in_splits(queries, kv, view, batch)
+        return merge(queries, parts, batch)
     out = Activations.empty(1, queries.heads * kv.pool.shape[4], batch.counters)
-    attend_in_splits(queries, kv, view, batch, out)
+    attend_in_splits(queries, kv, view, batch, out=out)
     return out
 
 
 def attend_in_splits(
-    given: Queries | RawQKV, kv: PagedKV, view: View, batch: Batch, out: Activations | None = None
-) -> tuple[Queries, PartialAttention]:
-    """Each split's attention. For a single row, the kernel can also merge them into `out`."""
+    given: Queries | RawQKV, kv: PagedKV, view: View, batch: Batch, balance: Tensor | None = None,
+    out: Activations | None = None,
+) -> tuple[Queries, PartialAttention, QuantisedQueries | None]:  # fmt: skip
+    """Each split's attention and, given the cold keys' `balance`, the queries in int8.
+
+    For a single row, the kernel can instead merge the splits into `out`.
+    """
+    assert balance is None or (view.hot and not out)
     ropes = isinstance(given, RawQKV)
     assert batch.rows == 1 or not ropes
     queries = rope.empty_queries(given, kv) if isinstance(given, RawQKV) else given
     (_, heads, dim), kv_heads = queries.heads.shape, kv.pool.shape[1]
     parts = empty_partial(queries, view.splits, dim)
     group, constants, rope_fields = heads // kv_heads, softmax_constants(queries, kv), []
-    tile, sharers = (8 if group <= 8 else 16 * cdiv(group, 16), 4) if ropes else (64, 1)
-    tiles, warps = cdiv(batch.span_rows * group, tile), sharers * cdiv(tile, 16)
+    quantised = None if balance is None else QuantisedQueries.empty(queries.heads)
+    whole_group = 8 if group <= 8 else 16 * cdiv(group, 16)
+    tile, sharers = (whole_group, 4) if ropes else _TILES[rows_together(batch)]
+    tiles, warps = 1 if ropes else query_tiles(batch, group, tile), sharers * cdiv(tile, 16)
     if isinstance(given, RawQKV):
         constants |= rope.rope_constants(given, kv)
         warps, rope_fields = max(warps, rope.decode_warps(group)), rope.rope_fields(given, batch)
@@ -76,12 +88,23 @@ def attend_in_splits(
         MERGES=bool(out),
     )  # fmt: skip
     launch(
-        kernel, (view.splits, kv_heads, 1 if ropes else tiles * len(batch.spans)),
-        *rope.kv_fields(kv), *queries, batch.spans, *parts, *(out or (None,) * 4),
-        batch.counters.take(kv_heads) if out else None, view.window or NO_WINDOW, tiles,
+        kernel, (view.splits + bool(quantised), kv_heads, tiles), *rope.kv_fields(kv), *queries,
+        batch.spans, *parts, *(out or (None,) * 4), batch.counters.take(kv_heads) if out else None,
+        balance, *(quantised or (None, None)), view.window or NO_WINDOW, len(batch.spans),
         *rope_fields, shared_bytes=softmax_bytes(tile, dim),
     )  # fmt: skip
-    return queries, parts
+    return queries, parts, quantised
+
+
+def rows_together(batch: Batch) -> int:
+    """How many of a sequence's rows a block is sized for: 1, 4 or 8. This changes no bit."""
+    each = cdiv(batch.rows, len(batch.spans))
+    return 1 if each == 1 else 4 if each <= 4 else 8
+
+
+def query_tiles(batch: Batch, group: int, queries: int) -> int:
+    """The most tiles of so many queries that a KV head can have: see query_tile.cuh."""
+    return (batch.rows * group + len(batch.spans) * (queries - math.gcd(group, queries))) // queries
 
 
 def empty_partial(queries: Queries, splits: int, channels: int) -> PartialAttention:

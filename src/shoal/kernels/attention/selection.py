@@ -8,7 +8,6 @@ A fast prefill picks in the same way for a tile of queries, with a sample of the
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 import triton
@@ -18,20 +17,25 @@ from torch import Tensor
 from shoal.core import PAGE_TOKENS
 from shoal.kernels.attention.reference import sampled_queries
 from shoal.kernels.batch import Batch
-from shoal.kernels.kv_quant.layout import NEAR_MISS, SCAN_BYTES, ChunkPattern, ColdKV, SparsePattern
+from shoal.kernels.kv_quant.layout import (
+    NEAR_MISS,
+    SCAN_BYTES,
+    ChunkPattern,
+    ColdKV,
+    QuantisedQueries,
+    SparsePattern,
+)
 from shoal.kernels.kv_quant.pages import index_keys, rotate
 from shoal.kernels.runtime import nvrtc
 from shoal.kernels.runtime.launch import launch
+from shoal.kernels.runtime.sms import multiprocessors
 from shoal.quant.matrix import cdiv
 
 _MAX_SCANNED_QUERIES = 128  # by one block
-_RUNS = 4  # of 8 pages, for each of a block's 4 warps
+_TURN_PAGES = 32  # that a block scans at a time: 8 for each of its warps
+_PREFILL_TURNS = 4  # for each block
+_RESIDENT = 2  # blocks on an SM: with 3 they have too few registers
 _PAGES_A_THREAD = 8
-
-
-class QuantisedQueries(NamedTuple):
-    levels: Tensor  # int8 [rows, heads, width]: balanced and rotated, as the keys are
-    scales: Tensor  # float32 [rows, heads]
 
 
 @triton.jit
@@ -48,14 +52,14 @@ def _code_queries_kernel(
 
 
 def quantise_queries(queries: Tensor, cold: ColdKV) -> QuantisedQueries:
+    """For prefill. In a round, attend.cu does this."""
     rows, heads, dim = queries.shape
-    levels = queries.new_empty(rows, heads, cold.coding.width, dtype=torch.int8)
-    scales = queries.new_empty(rows, heads, dtype=torch.float32)
+    quantised = QuantisedQueries.empty(queries)
     launch(
-        _code_queries_kernel, (rows * heads,), queries, cold.balance, levels, scales, HEADS=heads,
+        _code_queries_kernel, (rows * heads,), queries, cold.balance, *quantised, HEADS=heads,
         GROUP=heads // len(cold.balance), DIM=dim, WIDTH=cold.coding.width, num_warps=1,
     )  # fmt: skip
-    return QuantisedQueries(levels, scales)
+    return quantised
 
 
 def pick(
@@ -63,7 +67,8 @@ def pick(
     pattern: SparsePattern, batch: Batch,
 ) -> Tensor:  # fmt: skip
     """Physical pages [rows, kv_heads, picks], in sequence order, for the rows that select."""
-    scores = _scan(queries, quantised, cold, pattern, batch.spans, batch.span_rows)
+    shares = max(_RESIDENT * multiprocessors() // len(cold.places), 1)  # one sequence fills the GPU
+    scores = _scan(queries, quantised, cold, pattern, batch.spans, batch.span_rows, shares)
     picks = queries.new_empty(len(queries), len(cold.places), pattern.picks, dtype=torch.int32)
     interest = cold.interest if cold.paging else None
     _choose(scores, hot_lse, batch.positions, batch.slots, cold.table, interest, pattern, picks)
@@ -87,9 +92,10 @@ def pick_for_tiles(
     position = (batch.positions[:1] // PAGE_TOKENS * PAGE_TOKENS).repeat(at_once)
     slot, span = batch.slots[:1].repeat(at_once), batch.spans.clone()
     span[:, 2] = position[:1]
+    shares = cdiv(width, _TURN_PAGES * _PREFILL_TURNS)
     for some, lse, out in zip(*(t.split(at_once) for t in (queries, near_lse, picks)), strict=True):
         span[:, 1] = len(some)
-        scores = _scan(some, quantise_queries(some, cold), cold, as_round, span, len(some))
+        scores = _scan(some, quantise_queries(some, cold), cold, as_round, span, len(some), shares)
         _choose(scores, lse, position, slot, numbers, None, as_round, out)
         del scores
     return picks
@@ -101,21 +107,25 @@ def _stride(pages: int) -> int:
 
 def _scan(
     queries: Tensor, quantised: QuantisedQueries, cold: ColdKV, pattern: SparsePattern,
-    spans: Tensor, span_rows: int,
+    spans: Tensor, span_rows: int, shares: int,
 ) -> Tensor:  # fmt: skip
-    """Each query's best score in each cold page: [rows, heads, pages and padding]."""
+    """Each query's best score in each cold page: [rows, heads, pages and padding].
+
+    A KV head's pages are divided among up to `shares` blocks, which changes no bit.
+    """
     assert cold.keys is not None
     (rows, heads, dim), (kv_heads, n_pages, _) = queries.shape, cold.keys.shape
     group, width, channels = heads // kv_heads, cold.table.shape[1], cold.coding.width
     blocks = 2 * cdiv(_MAX_SCANNED_QUERIES * 128, 32 * max(channels, 128))
     tiles = cdiv(span_rows * group, 16 * blocks)
+    shares = min(shares, cdiv(width, _TURN_PAGES))
     scores = queries.new_empty(rows, heads, _stride(width), dtype=torch.float32)
     scan = nvrtc.kernel(
         "scan", 128, SCALE=math.log2(math.e) / dim**0.5, HEADS=heads, GROUP=group, DIM=dim,
-        WIDTH=channels, BLOCKS=blocks, RUNS=_RUNS,
+        WIDTH=channels, BLOCKS=blocks, RESIDENT=_RESIDENT,
     )  # fmt: skip
     launch(
-        scan, (tiles * cdiv(width, 32 * _RUNS), kv_heads, len(spans)), queries, *quantised, spans,
+        scan, (tiles * shares, kv_heads, len(spans)), queries, *quantised, spans,
         cold.table, cold.keys, scores, width, n_pages, pattern.tail, pattern.dense, tiles,
         _stride(width),
     )  # fmt: skip
