@@ -155,6 +155,14 @@ def test_a_long_prompt_and_the_short_ones_that_pass_it_keep_their_bits(tmp_path,
         assert logprobs_of(ours) == pytest.approx(logprobs_of(theirs), **exact)
 
 
+def test_a_quick_chunk_does_not_set_the_size_of_another_chunks_first_slice():
+    pacer, sizes = loop.Pacer(), []
+    for work, now in (("short", 0), ("short", 0.01), ("long", 0.02)):
+        pacer.pace(work)
+        sizes.append(pacer.layers(now, 36))
+    assert sizes == [4, 36, 4]
+
+
 def test_turns_are_sized_to_take_a_tenth_of_a_second():
     pacer = loop.Pacer()
     turns = [(0, 40), (0.024, 36), (0.12, 20), (0.21, 4), (0.234, 40), (2, 24)]

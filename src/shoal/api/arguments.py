@@ -12,6 +12,7 @@ from shoal.chat.job import Job, Tool
 from shoal.config import SamplingParams
 from shoal.errors import ShoalError
 from shoal.text.messages import Message, is_list
+from shoal.token_ids import TokenIds
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Message]
@@ -80,7 +81,7 @@ def read_prompt(prompt: Any) -> Prompt:
     if isinstance(prompt, str):
         return prompt
     if _is_plain_ids(prompt):
-        return list(prompt)
+        return TokenIds(prompt)
     if not _is_ids(prompt):
         raise ShoalError(
             f"The prompt is {prompt!r:.60}. Give text or a list of token ids; "

@@ -39,6 +39,13 @@ class Pacer:
     def restart(self) -> None:
         self._layers = _MIN_LAYERS
         self._began: float | None = None
+        self._work: object = None
+
+    def pace(self, work: object) -> None:
+        """Start afresh if `work` has changed, since a short chunk says nothing of a long one."""
+        if work != self._work:
+            self.restart()
+            self._work = work
 
     def layers(self, now: float, left: int) -> int:
         """The size of a slice that begins now, when the chunk has `left` layers to go."""
@@ -139,6 +146,7 @@ class Loop:
         end = min(end, exact_from) if fast else end
         layers = None
         if any(other.decoding for other in self._scheduler.running):
+            self._pacer.pace((sequence.slot, end - start))
             layers = self._pacer.layers(time.perf_counter(), self._executor.layers_left)
         span = Span(sequence.slot, start, tokens[start:end])
         scored = tokens[start + 1 : end + 1] if request.scores_prompt else ()

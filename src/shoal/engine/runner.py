@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 
 # A turn is a chunk so short that launching its kernels one by one would take longer than they run.
 # It is padded to one of these sizes, each of which has a CUDA graph.
-TURN_BUCKETS = (16, 32, 64, MAX_ROUND_ROWS, 256, 384, 512)
+TURN_BUCKETS = (16, 32, 64, MAX_ROUND_ROWS, 256, 384, 512, 576)
 _ROW_BUCKETS = (1, 4, 8, 16, 32, 64, MAX_ROUND_ROWS)  # padding reads no experts, so it is cheap
 _DEFAULT_MODES = ColdAttentionModes()
 

@@ -10,6 +10,7 @@ import torch
 
 from shoal.config import SamplingParams
 from shoal.kernels.sampling.state import Integers, Reals, SamplerState
+from shoal.token_ids import token_array
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -36,7 +37,7 @@ class Sampler:
         state.bias[slot].zero_()
         if reals.repetition_penalty != 1:
             counts = np.zeros(vocab, np.int32)
-            counts[np.asarray(prompt)] = 1
+            counts[token_array(prompt)] = 1
             state.counts[slot] = torch.from_numpy(counts)
         if params.logit_bias:
             bias = np.zeros(vocab, np.float32)

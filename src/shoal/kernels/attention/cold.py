@@ -25,7 +25,7 @@ from shoal.kernels.runtime.primitives import PAGE_TOKENS
 from shoal.quant.matrix import cdiv
 
 # A short chunk's pages are split among more blocks, until queries times splits is about this.
-_QUERIES = 1 << 17
+_QUERIES = 1 << 18
 _MAX_SPLITS = 8
 _COPIERS = 8  # programs for each head, which is enough to fill the PCIe bus
 
