@@ -24,18 +24,19 @@ def simulated(monkeypatch):
         fake_engine(physical_pages=128, host_blocks=400, context=4096),
         SimpleNamespace(s=0),
     )
-    runner, start_round, run = engine.runner, engine.runner.start_round, engine.runner._run
+    runner, one_round, run = engine.runner, engine.runner._round, engine.runner._run
 
-    def timed_round(spans, shape):
+    def timed_round(spans, shape, behind=()):
         began = clock.s
-        start_round(spans, shape)
+        results = one_round(spans, shape, behind)
         clock.s = began + 1e-3 * (2 + len(spans))
+        return results
 
     def timed_pass(span, *args, **keywords):
         clock.s += 1e-3 * len(span.tokens)
         return run(span, *args, **keywords)
 
-    runner.start_round, runner._run, runner.device = (
+    runner._round, runner._run, runner.device = (
         timed_round,
         timed_pass,
         SimpleNamespace(type=""),
@@ -52,7 +53,7 @@ def test_speeds_are_those_of_the_rounds_that_had_every_request(simulated):
             assert speed["step_ms"] == pytest.approx(2 + requests)
         assert level["plain"]["total_tokens_s"] == pytest.approx(1e3 * requests / (2 + requests))
         drafted = level["drafted"]
-        assert drafted["tokens_a_round"] == pytest.approx(4.5, abs=0.8)  # 1 to 8, equally likely
+        assert drafted["tokens_a_round"] == pytest.approx(3.88, abs=0.8)  # as published for XS
         assert drafted["each_tokens_s"] * requests == pytest.approx(drafted["total_tokens_s"])
 
 
