@@ -24,6 +24,22 @@ class TokenIds(list[int]):
         """A copy, unless `tokens` is one already."""
         return tokens if isinstance(tokens, cls) else cls(tokens)
 
+    @classmethod
+    def if_plain(cls, value: object) -> TokenIds | None:
+        """A copy of a list of Python's own ints from 0 to 2³² - 1, and None for anything else.
+
+        Asking each item for its type would take longer than copying and converting them all.
+        """
+        if not isinstance(value, list):
+            return None
+        ids = cls(value)
+        with suppress(TypeError, OverflowError), np.errstate(over="ignore"):
+            # True and False convert too. So do NumPy's integers, which give the sum their type.
+            small = np.flatnonzero(ids.converted.view(np.uint32) <= 1).tolist()
+            if all(type(ids[i]) is int for i in small) and type(sum(ids)) is int:
+                return ids
+        return None
+
     @cached_property
     def converted(self) -> NDArray[np.int32]:
         return _convert(self)

@@ -15,7 +15,7 @@ from tests.builders.folders import write_drafter, write_laguna
 from tests.engine.support import generate, random_tokens, started
 
 TEXT = random_tokens(1500)
-TURNS = (3, 70, 64, 129, 500, 17, 200, 31, 380)  # new tokens, each on the conversation so far
+TURNS = (3, 70, 64, 129, 520, 17, 200, 31, 380)  # new tokens, each on the conversation so far
 
 
 def converse(model, drafter, device, change, **settings):
@@ -84,7 +84,7 @@ def test_matmuls_are_tuned_at_the_sizes_of_rounds_turns_and_whole_chunks():
     capacity = CacheConfig(4, 65536, 1024, 4096, 0, KVConfig(4, shapes.AUTO, fast_prefill=True))
     with listing() as gemms:
         launches(runner_module.Runner(target, None, capacity, shapes.META))
-    assert set({gemm.problem(): gemm.rows for gemm in gemms}.values()) == {1, 8, 16, 512, 4096}
+    assert set({gemm.problem(): gemm.rows for gemm in gemms}.values()) == {1, 8, 16, 576, 4096}
 
 
 def test_scoring_a_prompt_of_any_length_launches_only_what_warming_up_compiles():

@@ -61,7 +61,9 @@ def test_prefill_and_the_largest_round_fit_with_little_to_spare(sizes, window, k
             (28_672, 4096),
             (28_672, 4095),
             (29_000, 3672),
-            (29_000, 500),
+            (29_000, 2730),  # the longest chunks with 2 and 4 splits of their cold pages
+            (29_000, 1365),
+            (29_000, 576),
             (65_536, 4096),
         ):
             runner.prefill(Span(0, start, [0] * rows), encodes=True, fast=kv.fast_prefill)
@@ -75,3 +77,16 @@ def test_prefill_and_the_largest_round_fit_with_little_to_spare(sizes, window, k
     planned = workspace_bytes(spec, draft, capacity, gpu=True)
     assert allocations.fit_in(planned)
     assert not allocations.fit_in(planned * 3 // 4)
+
+
+@pytest.mark.parametrize("heads", [8, 16, 32])
+def test_the_splits_of_a_narrow_models_cold_pages_fit(heads):
+    spec, _ = laguna(256, heads, 256, 256, 2)
+    spec = replace(spec, vocab=1024, kv_heads=2, layers=(replace(spec.layers[0], heads=heads),) * 2)
+    target = Target(CudaBackend(), weights_of(spec, lambda _: Encoding.Q4_K), spec)
+    capacity = CacheConfig(1, 8192, 128, 4096, 0, KVConfig(4, None))
+    runner = Runner(target, None, capacity, META)
+    with noting(), torch.inference_mode(), Allocations() as allocations:
+        for rows in (576, 1024, 2048, 4096):
+            runner.prefill(Span(0, 4096, [0] * rows), encodes=False)
+    assert allocations.fit_in(workspace_bytes(spec, None, capacity, gpu=True))

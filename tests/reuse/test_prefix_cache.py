@@ -8,6 +8,7 @@ from shoal.core import NoDrafts
 from shoal.engine import loop
 from shoal.server.metrics import Metrics
 from shoal.speculation.replay import ReplayProposer
+from shoal.token_ids import TokenIds
 from tests.engine.scripts import Drafts
 from tests.engine.support import Reply, drain, random_tokens, request_for, run_together
 from tests.reuse.fake_runner import VOCAB, fake_engine, reply_to
@@ -70,6 +71,27 @@ def test_an_edit_in_the_prompt_or_the_reply_recomputes_at_most_one_interval(engi
 def test_a_turn_replayed_with_another_ending_to_its_prompt_keeps_the_prefix(engine, length):
     ask(engine, TEXT[:length], 5)
     assert ask(engine, [*TEXT[: length - 3], 7, *TEXT[:50]]).cached_tokens >= 128
+
+
+@pytest.mark.parametrize(
+    ("length", "reply", "reused"),
+    [(192, 1, 128), (196, 30, 128), (191, 2, 192), (320, 1, 320)],
+    ids=["a page of the prompt", "and no page of the reply", "a token of the reply", "long"],
+)
+def test_a_short_request_takes_no_last_snapshot_for_one_page_of_its_prompt(
+    engine, length, reply, reused
+):
+    ask(engine, TEXT[:length], reply)
+    turn = TEXT[:length] + reply_to(TEXT[:length], reply) + TEXT[:20]
+    assert ask(engine, turn).cached_tokens == reused
+
+
+@pytest.mark.parametrize("length", [1, 200], ids=["no prefill", "prefill"])
+def test_a_reply_leaves_the_prompt_that_it_shares_as_it_was(engine, length):
+    request = request_for(TEXT[:length], NoDrafts(), max_tokens=5)
+    request.prompt = TokenIds(request.prompt)
+    assert run_together(engine, [request])[0].tokens == reply_to(TEXT[:length], 5)
+    assert request.prompt == TEXT[:length]
 
 
 def test_a_model_without_rings_resumes_at_any_page_and_keeps_one_prefix_a_conversation():

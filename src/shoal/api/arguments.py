@@ -80,8 +80,8 @@ def name_prompt(error: Exception, index: int, count: int) -> None:
 def read_prompt(prompt: Any) -> Prompt:
     if isinstance(prompt, str):
         return prompt
-    if _is_plain_ids(prompt):
-        return TokenIds(prompt)
+    if ids := TokenIds.if_plain(prompt):
+        return ids
     if not _is_ids(prompt):
         raise ShoalError(
             f"The prompt is {prompt!r:.60}. Give text or a list of token ids; "

@@ -101,13 +101,12 @@ class Engine:
         params = request.params.resolved(self._text.sampling)
         prompt = request.prompt
         prompt = prompt if isinstance(prompt, TokenIds) else TokenIds(map(int, prompt))
-        tokens = list(prompt)
         if not request.scores_prompt:
-            limit = min(len(tokens) + (params.max_tokens or self.context), self.context)
+            limit = min(len(prompt) + (params.max_tokens or self.context), self.context)
             proposer = request.proposer or self._speculator.proposer(prompt)
-            self._loop.enqueue(SequenceState(request, params, proposer, prompt, tokens, limit))
-        elif len(tokens) > 1:
-            sequence = SequenceState(request, params, NoDrafts(), prompt, tokens, len(tokens))
+            self._loop.enqueue(SequenceState(request, params, proposer, prompt, prompt, limit))
+        elif len(prompt) > 1:
+            sequence = SequenceState(request, params, NoDrafts(), prompt, prompt, len(prompt))
             self._loop.enqueue(sequence)
         else:
             self._loop.updates.append(Update(request, finish_reason="length"))

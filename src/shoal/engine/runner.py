@@ -40,7 +40,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 # A turn is a chunk so short that launching its kernels one by one would take longer than they run.
-# It is padded to one of these sizes, each of which has a CUDA graph.
+# It is padded to one of these sizes, each of which has a CUDA graph. The last holds 500 new tokens
+# and those since the last snapshot, and is within what a drafter with a window of 512 encodes.
 TURN_BUCKETS = (16, 32, 64, MAX_ROUND_ROWS, 256, 384, 512, 576)
 _ROW_BUCKETS = (1, 4, 8, 16, 32, 64, MAX_ROUND_ROWS)  # padding reads no experts, so it is cheap
 _DEFAULT_MODES = ColdAttentionModes()

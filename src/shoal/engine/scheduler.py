@@ -33,7 +33,7 @@ class SequenceState:
     params: SamplingParams  # resolved
     proposer: Proposer
     prompt: TokenIds
-    tokens: list[int]  # the prompt, then the reply
+    tokens: list[int]  # the prompt, then the reply; it may be `prompt` itself until `unshare`
     limit: int  # the length at which it ends
     cached: int = 0  # tokens whose keys and values are valid
     drafts: list[int] = field(default_factory=list)
@@ -49,6 +49,11 @@ class SequenceState:
     def decoding(self) -> bool:
         """Whether prefill is over. It leaves out the prompt's last token, for the first round."""
         return self.cached == len(self.tokens) - 1
+
+    def unshare(self) -> None:
+        """Make `tokens` a list that may grow. A long one takes milliseconds to copy."""
+        if self.tokens is self.prompt:
+            self.tokens = list(self.prompt)
 
     @cached_property
     def greedy(self) -> bool:
@@ -141,7 +146,7 @@ class Scheduler:
         if sequence.slot < 0:
             self.waiting.remove(sequence)
         else:
-            if cacheable:
+            if cacheable and not self._adds_little(sequence):
                 self._save(sequence, sequence.cached)
             if not sequence.parked:
                 self.pages.unpin(sequence.pages)
@@ -179,6 +184,7 @@ class Scheduler:
         if sequence is self.running[-1]:
             self._passed_tokens = 0
         sequence.cached, sequence.unchecked, self._mid_chunk = end, True, None
+        sequence.unshare()  # while the device is busy
 
     def save_prefilled(self, sequence: SequenceState, is_finite: Callable[[], bool]) -> None:
         """Queue the copies that save a prefix, if one is due, while the device runs the chunk.
@@ -207,6 +213,7 @@ class Scheduler:
 
     def decoded(self, sequence: SequenceState, tokens: list[int]) -> None:
         first, self._has_new_tokens = sequence.cached // self.limits.page_tokens, True
+        sequence.unshare()
         sequence.tokens += tokens
         sequence.cached += len(tokens)
         if filled := sequence.cached // self.limits.page_tokens - first:
@@ -233,6 +240,7 @@ class Scheduler:
             return None
         if self.disk and self._reuses(sequence):
             drafter = sequence.proposer.uses_drafter
+            sequence.unshare()  # the tier tells searches apart by their lists
             match = self.disk.find(sequence.tokens, drafter, idle=not self.running)
         else:
             match = self._find(sequence)
@@ -320,6 +328,21 @@ class Scheduler:
     def _save_is_due(self, sequence: SequenceState) -> bool:
         interval = SAVE_EVERY_CHUNKS * self.limits.chunk_tokens
         return sequence.cached // interval > sequence.saved // interval
+
+    def _adds_little(self, sequence: SequenceState) -> bool:
+        """Whether a last snapshot would cost more than reading its tokens again.
+
+        That is so if it adds just one page of the prompt to the one taken after prefill, in a
+        sequence so short that a page is quick to read.
+        """
+        size, interval = self.limits.page_tokens, SAVE_EVERY_CHUNKS * self.limits.chunk_tokens
+        end = sequence.cached // size * size
+        return (
+            sequence.decoding
+            and 0 < sequence.saved == end - size
+            and end <= min(len(sequence.prompt), interval)
+            and self.prefixes.needs_snapshot(sequence.proposer.uses_drafter)
+        )
 
     def _save(
         self, sequence: SequenceState, tokens: int, is_finite: Callable[[], bool] = lambda: True

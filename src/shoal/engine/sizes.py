@@ -10,7 +10,13 @@ from shoal.checkpoint.contents import Checkpoint, DraftCheckpoint
 from shoal.checkpoint.spec import DraftSpec, ModelSpec
 from shoal.core import MAX_ROUND_ROWS, PAGE_TOKENS
 from shoal.kernels.backend import TorchBackend
-from shoal.kernels.kv_quant.layout import SCAN_BYTES, PageFormat, staged_heads
+from shoal.kernels.kv_quant.layout import (
+    COLD_SPLITS,
+    MAX_SPLIT_QUERIES,
+    SCAN_BYTES,
+    PageFormat,
+    staged_heads,
+)
 from shoal.kernels.sampling.state import SamplerState
 from shoal.kv.config import CacheConfig
 from shoal.kv.device.cache import KVCache
@@ -133,7 +139,7 @@ def workspace_bytes(
 
 
 def _cold_attention_bytes(spec: ModelSpec, capacity: CacheConfig, gpu: bool) -> int:
-    """What a chunk holds while it attends to cold pages, if it copies them or scores them."""
+    """What a chunk holds while it attends to cold pages."""
     kv, pages = capacity.kv, cdiv(capacity.context, PAGE_TOKENS)
     coding, extra = PageFormat(kv.bits, spec.head_dim, 2 if gpu else 4), 0
     if kv.resident_pages and kv.resident_pages < capacity.pool_pages:
@@ -148,7 +154,14 @@ def _cold_attention_bytes(spec: ModelSpec, capacity: CacheConfig, gpu: bool) -> 
     # the hot pages and the int8 query fit in the memory that QKV's float32 sums have left.
     row = 4 * heads * coding.width + 4 * (heads + 2 * spec.kv_heads) * spec.head_dim
     row += 3 * 4 * spec.hidden_size  # the stream's share, as in `_row_bytes`
-    return capacity.chunk_tokens * row + extra if gpu and extra else 0
+    chunk = capacity.chunk_tokens
+    most = chunk * row
+    # With splits, the results over the cold pages are too large for that gap, which then goes
+    # partly unused. A shorter chunk has more splits, so it may be the largest.
+    for splits in COLD_SPLITS:
+        rows = min(chunk, MAX_SPLIT_QUERIES // (splits * heads or 1))
+        most = max(most, rows * (row + (splits + 1) * heads * (2 * coding.width + 4)))
+    return most + extra if gpu else 0
 
 
 def _row_bytes(spec: ModelSpec, gpu: bool) -> int:

@@ -15,6 +15,7 @@ from shoal.kernels.kv_quant.layout import (
     ChunkPattern,
     ColdKV,
     PartialAttention,
+    cold_splits,
     staged_heads,
     tile_queries,
 )
@@ -24,9 +25,6 @@ from shoal.kernels.runtime.launch import launch
 from shoal.kernels.runtime.primitives import PAGE_TOKENS
 from shoal.quant.matrix import cdiv
 
-# A short chunk's pages are split among more blocks, until queries times splits is about this.
-_QUERIES = 1 << 18
-_MAX_SPLITS = 8
 _COPIERS = 8  # programs for each head, which is enough to fill the PCIe bus
 
 
@@ -50,7 +48,7 @@ def attend_cold(
     (rows, heads, _), (kv_heads, physical_pages) = queries.heads.shape, cold.places.shape
     kernel, tile, shared_bytes = _kernel(queries, cold)
     tiles, width = cdiv(rows * heads // kv_heads, tile), cold.table.shape[1]
-    splits = min(triton.next_power_of_2(_QUERIES // (rows * heads) + 1) // 2 or 1, _MAX_SPLITS)
+    splits = cold_splits(rows, heads)
     far = decode.empty_partial(queries, splits, cold.coding.width)
     quantised = selection.quantise_queries(queries.heads, cold) if cold.coding.bits < 16 else None
     # Every tile reads a page anew, so those in host RAM first cross the bus once, still quantised.

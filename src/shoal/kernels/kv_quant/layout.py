@@ -26,11 +26,21 @@ AGEING = 0.99  # takes DECAY's place under LRU, where a read sets the score back
 SAMPLE_STEP = 8
 SCAN_BYTES = 64 * 2**20  # of those queries' scores at once
 _STAGING_BYTES = 72 * 2**20  # of records that prefill copies from host RAM at once, if a head's fit
+# A chunk's cold pages are divided among the most splits that keep queries times splits within this.
+COLD_SPLITS, MAX_SPLIT_QUERIES = (8, 4, 2), 1 << 18
 
 
 def tile_queries(group: int, dim: int) -> int:
     """How many of a KV head's queries read the same pages in prefill: those of about 32 tokens."""
     return 128 if group >= 4 and dim <= 128 else 64
+
+
+def cold_splits(rows: int, heads: int) -> int:
+    """Among how many blocks a chunk's cold pages are divided.
+
+    A short chunk gets more, or its last wave of blocks would leave much of the card idle.
+    """
+    return next((n for n in COLD_SPLITS if n * rows * heads <= MAX_SPLIT_QUERIES), 1)
 
 
 def staged_heads(coding: PageFormat, kv_heads: int, pages: int) -> int:

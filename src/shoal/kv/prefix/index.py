@@ -53,9 +53,16 @@ class PrefixIndex:
         # Recent prompts of no more than a page, kept only to explain a later turn's miss.
         self._short_prompts: deque[bytes] = deque(maxlen=_REMEMBERED_SHORT_PROMPTS)
         self._unchecked: set[Prefix] = set()
+        self._has_rings: dict[bool, bool] = {}  # without the drafter, and with it
 
     def __len__(self) -> int:
         return len(self._all)
+
+    def needs_snapshot(self, drafter: bool) -> bool:
+        """Whether a sequence has rings, so that it can resume only where one was taken."""
+        if drafter not in self._has_rings:
+            self._has_rings[drafter] = self._storage.ring_blocks(1, drafter) > 0
+        return self._has_rings[drafter]
 
     def find(self, prompt: Sequence[int] | NDArray[np.int32], drafter: bool) -> Match:
         """The longest cached start of the prompt, short of its last token, which a round must run.
@@ -63,7 +70,7 @@ class PrefixIndex:
         `drafter` says that the request needs the drafter's rings too.
         """
         tokens, size = np.asarray(prompt, np.int32), self.page_tokens
-        needs_snapshot = self._storage.ring_blocks(1, drafter) > 0
+        needs_snapshot = self.needs_snapshot(drafter)
         best, usable, agreed, differs = None, 0, 0, False
         for prefix, common in self._common_lengths(tokens).items():
             pages = min(common, len(tokens) - 1) // size
