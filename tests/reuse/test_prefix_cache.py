@@ -75,10 +75,9 @@ def test_a_turn_replayed_with_another_ending_to_its_prompt_keeps_the_prefix(engi
 
 @pytest.mark.parametrize(
     ("length", "reply", "reused"),
-    [(192, 1, 128), (196, 30, 128), (191, 2, 192), (320, 1, 320)],
-    ids=["a page of the prompt", "and no page of the reply", "a token of the reply", "long"],
+    [(192, 1, 128), (192, 30, 128), (193, 1, 192), (191, 2, 192), (320, 1, 320)],
 )
-def test_a_short_request_takes_no_last_snapshot_for_one_page_of_its_prompt(
+def test_a_short_request_takes_no_last_snapshot_for_the_page_that_ends_its_prompt(
     engine, length, reply, reused
 ):
     ask(engine, TEXT[:length], reply)

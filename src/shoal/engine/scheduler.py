@@ -332,17 +332,13 @@ class Scheduler:
     def _adds_little(self, sequence: SequenceState) -> bool:
         """Whether a last snapshot would cost more than reading its tokens again.
 
-        That is so if it adds just one page of the prompt to the one taken after prefill, in a
-        sequence so short that a page is quick to read.
+        That is so if it adds just the page that the prompt's last token fills, in a sequence so
+        short that a page is quick to read. The same prompt, sent again, could not use it anyway.
         """
         size, interval = self.limits.page_tokens, SAVE_EVERY_CHUNKS * self.limits.chunk_tokens
         end = sequence.cached // size * size
-        return (
-            sequence.decoding
-            and 0 < sequence.saved == end - size
-            and end <= min(len(sequence.prompt), interval)
-            and self.prefixes.needs_snapshot(sequence.proposer.uses_drafter)
-        )
+        one_page = sequence.saved + size == end == len(sequence.prompt) <= interval
+        return one_page and self.prefixes.needs_snapshot(sequence.proposer.uses_drafter)
 
     def _save(
         self, sequence: SequenceState, tokens: int, is_finite: Callable[[], bool] = lambda: True
