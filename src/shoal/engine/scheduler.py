@@ -338,7 +338,8 @@ class Scheduler:
         size, interval = self.limits.page_tokens, SAVE_EVERY_CHUNKS * self.limits.chunk_tokens
         end = sequence.cached // size * size
         one_page = sequence.saved + size == end == len(sequence.prompt) <= interval
-        return one_page and self.prefixes.needs_snapshot(sequence.proposer.uses_drafter)
+        drafter = sequence.proposer.uses_drafter
+        return one_page and self._reuses(sequence) and self.prefixes.needs_snapshot(drafter)
 
     def _save(
         self, sequence: SequenceState, tokens: int, is_finite: Callable[[], bool] = lambda: True
