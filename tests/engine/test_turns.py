@@ -4,15 +4,17 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 from shoal.core import NoDrafts
+from shoal.engine import loop
 from shoal.engine import runner as runner_module
 from shoal.engine.graphs import Direct
-from shoal.engine.rounds import Span
+from shoal.engine.rounds import Span, describe
 from shoal.engine.warmup import launches, scoring_launches
 from shoal.kv.config import CacheConfig, KVConfig
 from tests.builders.folders import write_drafter, write_laguna
-from tests.engine.support import generate, random_tokens, started
+from tests.engine.support import generate, random_tokens, request_for, started
 
 TEXT = random_tokens(1500)
 TURNS = (3, 70, 64, 129, 520, 17, 200, 31, 380)  # new tokens, each on the conversation so far
@@ -50,6 +52,30 @@ def test_a_turn_that_only_the_device_can_place_gives_what_an_unpadded_chunk_does
     found, replays = converse(*pair, "cpu", as_a_gpu_does)
     assert replays >= len(TURNS)
     np.testing.assert_allclose(found, expected, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("quick", [True, False])
+def test_beside_a_reply_a_turn_replays_whole_unless_its_context_is_long(
+    tmp_path, device, monkeypatch, quick
+):
+    monkeypatch.setattr(loop, "SLICE_SECONDS", 0)
+    if not quick:
+        monkeypatch.setattr(loop, "QUICK_TURN_CONTEXT", 0)
+    folder = write_laguna(tmp_path, layers=5, width=64, expert_width=32, dense_width=32)
+    with started(folder, device) as engine:
+        runner, stream = engine.runner, request_for([1], NoDrafts())
+        if device == "cpu":
+            monkeypatch.setattr(runner_module, "Graphs", Direct)
+            runner.pads_turns, runner.turns = True, Direct(runner.turn, runner.device)
+        alone = generate(engine, TEXT[:30], max_tokens=2)
+        engine.submit(stream)
+        engine.step()
+        late, tokens = request_for(TEXT[:30], max_tokens=2), []
+        engine.submit(late)
+        with mock.patch.object(runner.turns, "start", wraps=runner.turns.start) as replays:
+            while late.stats.rounds < 2:
+                tokens += [t for u in engine.step() if u.request is late for t in u.tokens]
+    assert replays.call_count == quick and tokens == alone.tokens
 
 
 def test_a_turn_is_padded_alike_with_a_drafter_whose_window_is_shorter(pair, device, tmp_path):
@@ -105,6 +131,25 @@ def test_scoring_a_prompt_of_any_length_launches_only_what_warming_up_compiles()
             score(runner.prefill(Span(0, 0, [0] * rows), encodes=False), [0] * rows, 0)
     compiled = {each.kernel for each in launches(runner) + scoring_launches(runner)}
     assert {each.kernel for each in noted} <= compiled
+
+
+def test_a_round_of_any_size_attends_with_kernels_that_warming_up_compiles():
+    pytest.importorskip("triton")
+    from shoal.kernels.runtime.launch import noting
+    from tests.kernels import compile_for as shapes
+
+    spec, _ = shapes.laguna(2048, 64, 8192, 512, 8)
+    target = shapes.Target(shapes.CudaBackend(), shapes.weights_of(spec, shapes.q4_k_m), spec)
+    capacity = CacheConfig(16, 8192, 128, 4096, 0, KVConfig(4))
+    runner = runner_module.Runner(target, None, capacity, shapes.META)
+    with noting() as noted, torch.inference_mode():
+        for rows, sequences in ((4, 1), (4, 2), (4, 4), (32, 8), (64, 4), (128, 1)):
+            words = torch.tensor(describe([], rows, sequences), dtype=torch.int32)
+            shape = runner.shape(rows, sequences, None, alternatives=False)
+            runner.round_without_graph(shape, words.to(shapes.META))
+    names = ("attend", "decode_cold")
+    attending = {each.kernel for each in noted if getattr(each.kernel, "name", "") in names}
+    assert attending and attending <= {each.kernel for each in launches(runner)}
 
 
 @pytest.mark.parametrize(

@@ -174,6 +174,8 @@ inline float __fmul_rn(float a, float b) { return a * b; }
 
 inline word load(const word* at) { return __ldg(at); }
 inline uint2 load2(const word* at) { return __ldg((const uint2*)at); }
+inline word stream1(const word* at) { return load(at); }
+inline uint2 stream2(const word* at) { return load2(at); }
 inline uint4 stream4(const word* at) { return __ldg((const uint4*)at); }
 inline word unhoisted(word v) { return v; }
 inline const char* unhoisted(const char* at) { return at; }
@@ -188,6 +190,10 @@ inline void copy_async(void* to, const void* from, bool present) {
         to, present ? stream4((const word*)from) : uint4{}, self().groups, 16
     };
     *(uint4*)to = {~0u, ~0u, ~0u, ~0u};
+}
+
+inline void copy_async_if(bool wanted, void* to, const void* from, bool present) {
+    if (wanted) copy_async(to, from, present);
 }
 
 template <int BYTES>
@@ -225,6 +231,7 @@ inline void load_matrices(word (&v)[4], const half* row) { load_elements(v, row,
 inline void load_transposed(word (&v)[4], const half* row) { load_elements(v, row, true); }
 
 inline word and_or(word a, word mask, word b) { return (a & mask) | b; }
+inline word and_xor(word a, word mask, word b) { return (a & mask) ^ b; }
 inline uint2 spread(word pair) { return {(pair & 0xFFFF) * 0x10001, (pair >> 16) * 0x10001}; }
 inline float2 widen(word pair) { return {from_half(pair), from_half(pair >> 16)}; }
 inline word as_float16s(float low, float high) { return to_half(low) | to_half(high) << 16; }

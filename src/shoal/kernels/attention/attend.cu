@@ -3,11 +3,16 @@
 // The pages are divided among SPLITS blocks (as in flash decoding): page n belongs to split
 // n mod STRIDE. With HOT, a row's window ends where its page does, and the last split has the
 // sequence's first page. A block has QUERIES queries of one sequence and one KV head, and each 16
-// of them have SHARERS warps. The grid is over splits, KV heads, and tiles of each sequence's rows.
+// of them have SHARERS warps. The grid is over splits, KV heads, and tiles of queries.
 //
 // For a single row, launches would cost more than the work. So with ROPES this kernel first applies
 // rope and writes the row's key and value, and with MERGES it also merges the splits.
+//
+// To save another launch, a grid may be one block wider than SPLITS. That block quantises the
+// tile's queries for the kernels that read cold pages.
+constexpr bool ONE_ROW = ROPES;
 #include <merge.cuh>
+#include <query_tile.cuh>
 #include <softmax.cuh>
 #if ROPES
 #include <rope.cuh>
@@ -15,16 +20,20 @@
 
 constexpr int STRIDE = SPLITS - HOT;
 constexpr int THREADS = 32 * SHARERS * (QUERIES / (8 * EIGHTS));  // any more only help with rope
+static_assert(SHARERS == 1 || QUERIES <= 32, "the sharers' scores must fit where the keys were");
 
 struct Arguments {
     PagedKV kv;
     half* queries;
     float* gates;
-    const int* spans;
+    const uint4* spans;
     Partial parts;
     Activations out;
     int* arrivals;
-    int window, tiles;
+    const float* balance;
+    uint2* levels;  // a QuantisedQueries: see kv_quant/layout.py
+    float* scales;
+    int window, sequences;
 #if ROPES
     Rope rope;
 #endif
@@ -35,32 +44,41 @@ struct Shared {
     Vector queries[QUERIES];
 };
 
-struct Tile {
-    int first_row, rows, start, slot, begin, count;
+// The first and the last position that a query sees.
+DEVICE int oldest(const QueryTile& tile, int query, int window) {
+    int position = tile.position(query), end_of_page = position | (PAGE_TOKENS - 1);
+    return HOT && blockIdx.x == STRIDE ? 0 : (HOT ? end_of_page : position) - window + 1;
+}
 
-    DEVICE Tile(const Arguments& a) {
-        uint4 span = *((const uint4*)a.spans + (ROPES ? 0 : blockIdx.z / a.tiles));
-        first_row = span.x, rows = span.y, start = span.z, slot = span.w;
-        begin = ROPES ? 0 : blockIdx.z % a.tiles * QUERIES;
-        count = min(rows * GROUP - begin, QUERIES);
-    }
+DEVICE int newest(const QueryTile& tile, int query) {
+    return CAUSAL ? tile.position(query) : tile.start + tile.rows - 1;
+}
 
-    // A query's row within its sequence's span. Queries past the tile's last repeat that one, and
-    // their results are not stored.
-    DEVICE int depth(int query) const {
-        return ROPES ? 0 : word(begin + min(query, count - 1)) / GROUP;
+// Balances and rotates the queries, as the cold keys were, and rounds them to int8.
+DEVICE void quantise_queries(const Arguments& a, const QueryTile& tile) {
+    word d = own_channel();
+    float balance[8];
+    UNROLLED for (int j = 0; j < 8; j++)
+        balance[j] = d < DIM ? a.balance[blockIdx.y * DIM + d + j] : 0;
+    ROLLED for (int base = 0; base < tile.count; base += THREADS / HEAD_LANES) {
+        int query = base + threadIdx.x / HEAD_LANES;
+        word index = tile.index(query);
+        uint4 bits = d < DIM ? *(uint4*)(a.queries + index * DIM + d) : uint4{};
+        float x[8], peak = 1e-30f;
+        UNROLLED for (int j = 0; j < 8; j++)
+            x[j] = __fmul_rn(bfloat16_of(part(bits, j / 2), j % 2), balance[j]);
+        rotate(x);
+        UNROLLED for (float v : x) peak = fmaxf(peak, fabsf(v));
+        peak = max_of<HEAD_LANES>(peak);
+        // Adding 1.5 * 2**23 rounds a float to an integer, which is then its lowest bits.
+        word levels[2] = {};
+        UNROLLED for (int j = 0; j < 8; j++)
+            levels[j / 4] |= (__float_as_uint(fmaf(x[j], 127 / peak, 0x1.8p23f)) & 255) << j % 4 * 8;
+        if (query >= tile.count) continue;
+        a.levels[index * HEAD_LANES + d / 8] = {levels[0], levels[1]};
+        if (!d) a.scales[index] = peak * (1.0f / 127);
     }
-    DEVICE word index(int query) const {
-        return (first_row + depth(query)) * HEADS + blockIdx.y * GROUP +
-               word(begin + query) % GROUP;
-    }
-
-    DEVICE int oldest(int query, int window) const {
-        int position = start + depth(query), end_of_page = position | (PAGE_TOKENS - 1);
-        return HOT && blockIdx.x == STRIDE ? 0 : (HOT ? end_of_page : position) - window + 1;
-    }
-    DEVICE int newest(int query) const { return start + (CAUSAL ? depth(query) : rows - 1); }
-};
+}
 
 // Waits for a page's copy. With ROPES the copy began before the row's own key and value were
 // written, at `token` in the page, so those are loaded again. The threads that copied the stale
@@ -97,7 +115,8 @@ DEVICE void merge_if_last(const Arguments& a, bool alive) {
 extern "C" __global__ void __launch_bounds__(32 * WARPS) attend(const Arguments a) {
     let_next_start(), await_previous();
     Shared& shared = *(Shared*)shared_memory();
-    Tile tile(a);
+    QueryTile tile = QueryTile::find(a.spans, a.sequences, blockIdx.z, blockIdx.y);
+    bool quantises = HOT && !MERGES && blockIdx.x == SPLITS;
     int first = 0, end = 1, page;
     auto copy = [&] {
         copy_tokens<THREADS>(shared.page.keys, a.kv.at(blockIdx.y, page));
@@ -105,11 +124,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attend(const Arguments 
     };
     auto start = [&] {
         if (!HOT || blockIdx.x < STRIDE) {
-            first = max(tile.oldest(0, a.window) / PAGE_TOKENS, HOT);
+            first = max(oldest(tile, 0, a.window) / PAGE_TOKENS, HOT);
             first += (blockIdx.x + STRIDE - word(first) % STRIDE) % STRIDE;
-            end = tile.newest(QUERIES) / PAGE_TOKENS + 1;
+            end = newest(tile, QUERIES) / PAGE_TOKENS + 1;
         }
-        page = a.kv.page(tile.slot, first), end = tile.count > 0 ? end : 0;
+        page = a.kv.page(tile.slot, first), end = tile.count > 0 && !quantises ? end : 0;
         if (first < end && threadIdx.x < THREADS) copy();
     };
 #if ROPES
@@ -120,6 +139,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attend(const Arguments 
     if (tile.count <= 0) return;
     start();
 #endif
+    if (quantises) return quantise_queries(a, tile);
     if (first < end)
         copy_vectors<QUERIES, THREADS>(shared.queries, [&](int first, word own, word d) {
             return a.queries + tile.index(first + own) * DIM + d;
@@ -132,7 +152,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attend(const Arguments 
         if (number > first) page = a.kv.page(tile.slot, number), __syncthreads(), copy();
         auto view = [&](int eight) {
             int query = own + 8 * eight + lane_g(), position = number * PAGE_TOKENS;
-            return View{tile.oldest(query, a.window) - position, tile.newest(query) - position};
+            return View{oldest(tile, query, a.window) - position, newest(tile, query) - position};
         };
         commit_copies();
         await_page(a, shared.page, page, tile.start - first * PAGE_TOKENS);

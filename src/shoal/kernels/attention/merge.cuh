@@ -7,6 +7,20 @@ constexpr int HEAD_LANES = WIDTH / 8;
 
 DEVICE word own_channel() { return threadIdx.x % HEAD_LANES * 8; }
 
+// The orthonormal Hadamard transform, by which vectors are rotated to be quantised, and back.
+DEVICE void rotate(float (&x)[8]) {
+    UNROLLED for (int step = 1; step < 8; step *= 2)
+        UNROLLED for (int j = 0; j < 8; j++)
+            if (!(j & step)) {
+                float sum = x[j] + x[j + step];
+                x[j + step] = x[j] - x[j + step], x[j] = sum;
+            }
+    UNROLLED for (int step = 1; step < HEAD_LANES; step *= 2)
+        UNROLLED for (float& v : x)
+            v = __shfl_xor_sync(ALL_LANES, v, step) + (lane() & step ? -v : v);
+    UNROLLED for (float& v : x) v *= rsqrtf(WIDTH);
+}
+
 struct Partial {
     half* values;
     float* lse;
