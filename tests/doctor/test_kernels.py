@@ -161,5 +161,8 @@ def test_the_real_kernels_pass_in_the_interpreter(monkeypatch):
 
 @needs_gpu
 def test_the_whole_check_passes_on_a_gpu():
+    from shoal.kernels.runtime.sms import multiprocessors
+
     comparison = compare_kernels(torch.device("cuda", 0), silent)
     assert comparison.wrong == {} and comparison.unreached == []
+    assert ("layer_tail" in comparison.worst) == (multiprocessors() >= 64)

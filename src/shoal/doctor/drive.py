@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import random
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from shoal.checkpoint.spec import ExpertsSpec
 from shoal.config import Attend, SamplingParams
 from shoal.core import MAX_ROUND_ROWS, PAGE_TOKENS
 from shoal.distributed.communicator import Unconnected
-from shoal.engine.rounds import Span
+from shoal.engine.rounds import Span, describe
 from shoal.engine.runner import Runner
 from shoal.engine.self_check.comparison import Comparison
 from shoal.engine.self_check.passes import Passes
 from shoal.kernels.backend import Backend
-from shoal.kernels.batch import Counters
+from shoal.kernels.batch import Batch, Counters, TailWeights
 from shoal.kv.config import CacheConfig, KVConfig
 from shoal.models.dflash import DFlash
 from shoal.models.expert_cache import ExpertCacheConfig
@@ -25,7 +27,7 @@ from shoal.models.target import Target
 from shoal.models.tensor_parallel import SINGLE_RANK_GROUP
 from shoal.progress import Progress, silent
 from shoal.quant.encoding import Encoding
-from shoal.quant.matrix import Matrix
+from shoal.quant.matrix import Experts, Matrix
 from shoal.quant.random_blocks import random_blocks
 from shoal.synthetic.tiny import BLANK, TINY_MODELS, TinyModel, TinySize, write_tiny
 
@@ -121,9 +123,7 @@ class EveryEncoding:
     def run(self) -> None:
         ops, device, (rows, columns) = self._ops, self._device, (32, 512)
         for encoding in Encoding:
-            matrix = Matrix.zeros(encoding, rows, columns, 1, device)
-            blocks = random_blocks(encoding, (rows, columns), std=columns**-0.5)
-            matrix.write(0, torch.tensor(blocks, device=device), encoding)
+            matrix = _random_matrix(encoding, rows, columns, device)
             for tokens in (3, MAX_ROUND_ROWS + 2):
                 self._comparison.label = f"{tokens} rows of {encoding.name} weights"
                 self._comparison.batch = None
@@ -131,13 +131,62 @@ class EveryEncoding:
                 ops.matmul([matrix], ops.join([values], None, 0.0, Counters(device)))
 
 
+class LayerTails:
+    """The persistent kernel, if the card takes it. The tiny models are too narrow for it."""
+
+    def __init__(self, ops: Backend, device: torch.device, comparison: Comparison) -> None:
+        self._ops, self._comparison, self._device = ops, comparison, device
+        hidden, width, spec = 2048, 256, ExpertsSpec(32, 8, 2.5)
+        matrix = partial(_random_matrix, device=device)
+
+        def experts(encoding: Encoding, rows: int, columns: int) -> Experts:
+            return Experts(*(matrix(encoding, rows, columns, experts=n) for n in (spec.count, 1)))
+
+        values = torch.randn(4, hidden, generator=torch.Generator().manual_seed(0)).to(device)
+        self._stream, self._attended = values[:1], values[1:2, : 2 * width].contiguous()
+        mlp_norm, next_norm = 1 + values[2:] / 10
+        self._weights = TailWeights(
+            matrix(Encoding.Q4_K, hidden, 2 * width), mlp_norm,
+            matrix(Encoding.F32, spec.count, hidden), None, spec,
+            experts(Encoding.Q4_K, 2 * width, hidden), experts(Encoding.Q6_K, hidden, width),
+            next_norm, [matrix(Encoding.Q6_K, 256, hidden), matrix(Encoding.Q4_K, 768, hidden)],
+        )  # fmt: skip
+
+    def run(self) -> None:
+        """Two launches, since the first prepares the memory of the second's messages."""
+        ops, stream = self._ops, self._stream
+        if not ops.takes_layer_tail(self._weights):
+            return
+        words = torch.tensor(describe([Span(0, 0, [0])], 1, 1), dtype=torch.int32)
+        batch = Batch.over(words.to(self._device), 1, 1)
+        self._comparison.label, self._comparison.batch = "a plain step with Q4_K_M weights", batch
+        attended, counters = ops.join([self._attended], None, 0.0, batch.counters), batch.counters
+        for _ in range(2):
+            results = ops.layer_tail(stream, attended, self._weights, 1e-6, batch, counters)
+            stream, counters = results.stream, results.counters
+
+
+def _random_matrix(
+    encoding: Encoding, rows: int, columns: int, device: torch.device, experts: int = 1
+) -> Matrix:
+    matrix = Matrix.zeros(encoding, rows, columns, experts, device)
+    shape, seed = (experts * rows, columns), experts - 1  # so a shared expert is no routed one
+    blocks = random_blocks(encoding, shape, std=columns**-0.5, seed=seed)
+    matrix.write(0, torch.tensor(blocks, device=device), encoding)
+    return matrix
+
+
+Part = Drive | EveryEncoding | LayerTails
+
+
 def compiled_drives(
     ops: Backend, device: torch.device, comparison: Comparison, progress: Progress
-) -> list[Drive | EveryEncoding]:
+) -> list[Part]:
     from shoal.kernels.runtime.launch import compile_ahead, noting
 
-    drives: list[Drive | EveryEncoding] = [EveryEncoding(ops, device, comparison)]
+    drives: list[Part] = [EveryEncoding(ops, device, comparison)]
     drives += [Drive(model, TinySize(), ops, device, comparison) for model in TINY_MODELS]
+    drives.append(LayerTails(ops, device, comparison))
     with noting() as launches:
         for drive in drives:
             drive.run()

@@ -101,7 +101,7 @@ class Comparison:
 
     @property
     def unreached(self) -> list[str]:
-        """Of those that small models call. A large one's own first layers check `layer_tail`."""
+        """Of the operations that every card runs, which `layer_tail` is not."""
         return [name for name in OPERATIONS if name not in (*self.worst, "layer_tail")]
 
     @contextmanager
