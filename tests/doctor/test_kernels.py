@@ -146,8 +146,8 @@ def test_the_real_kernels_pass_in_the_interpreter(monkeypatch):
     from shoal.kernels.attention import paged
     from shoal.kernels.cuda_backend import CudaBackend
 
-    types = "kv_type", "share_type"
-    assert {name for name in vars(CudaBackend) if name[0] != "_"} <= {*OPERATIONS, *types}
+    settings = "kv_type", "share_type", "takes_layer_tail"  # which launch nothing
+    assert {name for name in vars(CudaBackend) if name[0] != "_"} <= {*OPERATIONS, *settings}
     monkeypatch.setattr(paged, "_SPLITS", 2)  # it is slow for each program
     ops, comparison = CudaBackend(), Comparison()
     drive = Drive(TINY_MODELS[0], SMALL, ops, CPU, comparison)
