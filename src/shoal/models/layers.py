@@ -246,7 +246,7 @@ class ForwardState:
         """Give up its memory now, whoever still refers to its tensors."""
         for tensor in (self.x, *self.normed, *self.tapped.values()):
             if tensor is not None:
-                tensor.set_()
+                tensor.set_()  # type: ignore[call-overload]
 
 
 class Stack:
