@@ -22,7 +22,7 @@ ON_A_GPU = [
 def few_splits_in_the_emulator(monkeypatch):
     """This gives a split several of a short sequence's pages."""
     if not GPU:
-        monkeypatch.setattr(cold_attention, "_MAX_SPLITS", 2)
+        monkeypatch.setattr(cold_attention, "cold_splits", lambda rows, heads: 2)
 
 
 def random_queries(rows, dim, group):
@@ -70,7 +70,7 @@ def test_at_16_bits_reading_everything_is_plain_attention(start):
 
 def test_faint_pages_count_and_pages_may_rise_by_any_amount(monkeypatch):
     """One head's pages grow ever louder. The other's first has a loud key with no value."""
-    monkeypatch.setattr(cold_attention, "_MAX_SPLITS", 1)
+    monkeypatch.setattr(cold_attention, "cold_splits", lambda rows, heads: 1)
     entries, queries = random_entries(21, 32), random_queries(2, 32, 2)
     entries[0] *= 0.1
     queries.heads[..., 0] = 32**0.5
