@@ -32,7 +32,7 @@ from shoal.quant.matrix import aligned, cdiv
 CUDA_CONTEXT_BYTES = 640 * 2**20  # taken before free memory can be asked for
 GRAPH_BYTES = 128 * 2**20  # loaded kernels and instantiated graphs
 EXCHANGE_BYTES = 384 * 2**20  # for NCCL's kernels and buffers: an allowance, not a measurement
-_SIDE_STREAM_BYTES = 32 * 2**20  # an expert cache's second stream, and its branches in the graphs
+_SIDE_STREAM_BYTES = 96 * 2**20  # an expert cache's second stream, and its branches in the graphs
 _GAPS = 1.08  # between tensors; a test holds it to a model of the allocator
 ROUNDING_BYTES = 62 * 2**20  # PyTorch takes memory in blocks of 2 and 20 MiB
 _TABLE_BYTES = 2 * 2**20  # for all the tensors that are too small to count

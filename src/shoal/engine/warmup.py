@@ -68,7 +68,8 @@ def scoring_launches(runner: Runner) -> list[Launch]:
 
     with noting() as noted:
         for size in (MAX_ROUND_ROWS, 2 * MAX_ROUND_ROWS) if runner.target.has_head else ():
-            states = runner.prefill(chunk := _first_chunk(runner, size), encodes=False)
+            # Encoding, since a stage knows only the passes that the one before it has rehearsed.
+            states = runner.prefill(chunk := _first_chunk(runner, size), encodes=True)
             assert states
             for rows in {min(n, len(chunk.tokens)) for n in (1, 8, 16, MAX_ROUND_ROWS)}:
                 runner.logprobs(states.rows(slice(rows)), chunk.tokens[:rows], alternatives=1)

@@ -78,11 +78,11 @@ def compare_first_layers(runner: Runner) -> Comparison:
     pages, rng = cdiv(tokens, PAGE_TOKENS), random.Random(0)
     short, spec = runner.alone(), runner.target.spec
     short.target = copy(runner.target)
-    # A single row's tail leads into the following layer, so that round has one more.
+    # A single row's tail leads into the following layer, so that one is checked too.
     layers = _LAYERS + (_LAYERS - 1 in runner.target.stack.tails)
     short.target.spec = replace(spec, layers=spec.layers[:layers])
     short.target.stack = copy(runner.target.stack)
-    short.target.stack.layers = runner.target.stack.layers[:_LAYERS]
+    short.target.stack.layers = runner.target.stack.layers[:layers]
     if spec.ranks > 1:  # other ranks may skip the check, so this one must not wait for them
         short.target.group = short.target.stack.group = runner.target.group.disconnected()
     kv = config.kv._replace(resident_pages=None)
@@ -103,7 +103,6 @@ def compare_first_layers(runner: Runner) -> Comparison:
         for rows in (4, 8):  # attention's blocks differ between these
             passes.round([Span(0, start, drafts)], rows=rows, drafts=None)
         # One row runs different kernels from several.
-        short.target.stack.layers = runner.target.stack.layers[:layers]
         passes.round([Span(0, start, drafts[:1])], rows=1, drafts=None)
     return comparison
 
