@@ -11,7 +11,7 @@ from shoal.bench.haystacks import KINDS, MID_PROMPT, Haystacks
 from shoal.bench.recall import distributions, likeliest, predictions
 from shoal.cli import main
 from shoal.engine import startup
-from shoal.engine.runner import Runner
+from shoal.engine.executor import Executor
 from shoal.kv.config import EXACT_TOKENS
 from shoal.models.opening import open_model
 from shoal.text.tokenizer import Tokenizer
@@ -49,14 +49,14 @@ def bench(model, *flags):
 def test_a_forced_reply_goes_through_rounds_and_matches_transformers(model, device, monkeypatch):
     prompt, reply = random_tokens(50), [31, 63, *random_tokens(38, seed=1)]  # a mask's sign bit
     expected = reference_logprobs(model, prompt + reply)[49:-1]
-    prefilled, prefill = [], Runner.prefill
+    prefilled, prefill = [], Executor.prefill
 
-    def noting(self, span, *rest, **keywords):
-        prefilled.extend(span.tokens)
-        return prefill(self, span, *rest, **keywords)
+    def noting(self, chunk):
+        prefilled.extend(chunk.span.tokens)
+        return prefill(self, chunk)
 
     with started(model, device) as engine:
-        monkeypatch.setattr(Runner, "prefill", noting)
+        monkeypatch.setattr(Executor, "prefill", noting)
         logprobs, chosen = distributions(engine, prompt, reply), likeliest(engine, prompt, reply)
     assert prefilled == prompt[:-1] * 2
     torch.testing.assert_close(logprobs, expected, rtol=0, atol=1e-3 if device == "cpu" else 0.15)

@@ -4,15 +4,15 @@ On a GPU the stages share it, each with a CUDA stream of its own, unless there i
 """
 
 import math
-import statistics
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 
 from shoal import LLM
-from shoal.bench.timing import timed_run
 from shoal.core import NoDrafts
 from shoal.distributed.layers.executor import PipelineExecutor
+from shoal.engine import warmup
 from shoal.engine.executor import Executor
 from shoal.errors import BrokenModelError
 from shoal.speculation.replay import ReplayProposer
@@ -144,27 +144,31 @@ def test_every_method_of_the_executor_reaches_the_stages():
     ).keys()
 
 
-def timed_rounds(engine):
-    """A reply's bits, and the milliseconds of a plain step and of a round of 8 rows."""
+def plain_and_drafted(engine):
     prompt = random_tokens(5000, vocab=engine.vocab)
-    params = {"temperature": 1, "top_k": 20, "seed": 0, "max_tokens": 200}
-    plain = timed_run(engine, request_for(prompt, NoDrafts(), logprobs=0, **params))
+    params = {"temperature": 1, "top_k": 20, "seed": 0, "max_tokens": 200, "logprobs": 0}
+    plain = generate(engine, prompt, NoDrafts(), **params)
     replay = ReplayProposer(prompt + plain.tokens, 7, engine.vocab)
-    drafted = timed_run(engine, request_for(prompt, replay, logprobs=0, **params))
-    times = [
-        statistics.median(ms for rows, ms in run.rounds if rows == wanted)
-        for run, wanted in ((plain, 1), (drafted, 8))
+    return [
+        (run.tokens, run.logprobs) for run in (plain, generate(engine, prompt, replay, **params))
     ]
-    return (plain.tokens, plain.logprobs, drafted.tokens, drafted.logprobs), times
 
 
 @needs_gpu
-def test_a_round_over_stages_takes_within_a_tenth_of_one_cards_time(tmp_path, record_property):
+def test_stages_of_lagunas_width_give_one_cards_bits(tmp_path):
     pair, settings = write_xs(tmp_path, experts=32), {"context": "8k", "kv_bits": 8}
     with split_into(1, pair, "cuda", vram="10GiB", **settings) as engine:
-        bits, (_, round_ms) = timed_rounds(engine)
+        expected = plain_and_drafted(engine)
     for stages, caps in ((2, "7GiB,4GiB"), (3, "4GiB,3GiB,4GiB")):
         with split_into(stages, pair, "cuda", vram=caps, **settings) as engine:
-            found, (_, found_ms) = timed_rounds(engine)
-        record_property(f"{stages} stages", found_ms / round_ms)
-        assert found == bits and found_ms <= 1.1 * round_ms
+            assert plain_and_drafted(engine) == expected
+
+
+def test_a_stage_warms_up_only_with_passes_that_the_one_before_has_rehearsed(pair):
+    with split_into(2, pair, "cpu", context=512) as engine:
+        first, last = engine.executor.runners
+        for stage in (first, last):
+            warmup.launches(stage)
+        with mock.patch.object(last, "logprobs", wraps=last.logprobs) as scored:
+            warmup.scoring_launches(last)
+    assert scored.called

@@ -133,12 +133,12 @@ def test_doctor_ends_its_ranks_when_one_fails_or_hangs(monkeypatch, second_rank,
 @needs_gpu
 def test_three_processes_on_one_gpu_add_through_ram_and_through_each_others_memory(record_property):
     report = LinkReport(*json.loads(links.run_ranks(RANKS_PROGRAM, 3)))
-    record_property("report", report)
+    record_property("report", str(report))
     assert not report.refused and len(report.us) == 5
 
 
 @needs_gpu
 def test_doctor_times_nccl_on_as_many_cards_as_there_are(record_property):
     [check] = links.check_links(torch.cuda.device_count())
-    record_property("found", check.found)
+    record_property("found", str(check.found))
     assert check.status == "ok" and "NCCL" in check.figures["us"]

@@ -17,6 +17,7 @@ from shoal.engine.self_check.first_start import compare_first_layers
 from shoal.kernels.backend import TorchBackend
 from shoal.kernels.kv_quant.layout import ColdAttentionModes
 from shoal.kv.config import CacheConfig, KVConfig
+from shoal.models.layers import Stack
 from shoal.models.loader import WeightLoader
 from shoal.models.target import Target
 from shoal.progress import silent
@@ -106,3 +107,19 @@ def test_tails_change_no_token_draft_or_routing(tmp_path, monkeypatch):
             comparison = compare_first_layers(runner)
             assert comparison.wrong == {} and ("layer_tail" in comparison.worst) == taken
     assert seen[0] == seen[1]
+
+
+def test_the_first_check_writes_the_keys_of_the_layer_that_a_tail_leads_into(tmp_path, monkeypatch):
+    """In a stage of a layer split that can be a full layer, whose pages begin as any bytes."""
+    monkeypatch.setattr(TorchBackend, "takes_layer_tail", lambda *_: True)
+    model = write_laguna(tmp_path, layers=4, width=64, expert_width=32, dense_width=32)
+    depths, advance = [], Stack.advance
+
+    def noting(self, state, *rest):
+        advance(self, state, *rest)
+        depths.append(state.layer)
+
+    with started(model, "cpu") as engine:
+        monkeypatch.setattr(Stack, "advance", noting)
+        compare_first_layers(engine.runner)
+    assert set(depths) == {3}

@@ -196,3 +196,12 @@ def test_admission_and_fetching_match_their_reference(ahead):
         results.append((cold.places, scores, traffic))
     torch.testing.assert_close(*results)
     assert results[0][2][0] == (marks == 1).sum() and results[0][2].all()
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_pages_of_zeros_are_read_like_any_others(bits):
+    """Their scales are zero, as in a pruned head."""
+    entries, queries = random_entries(7, 64), random_queries(1, 64)
+    entries[:, :, :5] = 0
+    layer, batch = filled(KVConfig(bits), entries, ops=cuda), batch_of((0, 6 * PAGE + 40, 1))
+    assert_near(*(attend(ops, layer, queries, batch) for ops in (cuda, reference)), 0.04)
