@@ -142,7 +142,7 @@ def sharing(xs, gib, ram_gib=32, card_gib=None, **settings):
 
 @pytest.mark.parametrize(
     ("gib", "context", "least_share"),
-    [(7.5, 32_768, 0.15), (11.5, 131_072, 0.35), (15.5, 262_144, 0.55), (19.5, 262_144, 0.78)],
+    [(7.5, 65_536, 0.15), (11.5, 131_072, 0.35), (15.5, 262_144, 0.55), (19.5, 262_144, 0.78)],
 )
 def test_a_small_card_is_shared_between_experts_and_kv(xs, gib, context, least_share):
     plan = sharing(xs, gib)

@@ -25,7 +25,7 @@ _MIN_CONTEXT, _MIN_POOL_PAGES = 1024, 128
 DRAFTER_ENCODINGS = (None, Encoding.Q8_0, Encoding.Q4_0)  # None keeps it as stored
 # Beside an expert cache, a context longer than this is halved until its KV takes only this share
 # of what the two have between them.
-_AMPLE_CONTEXT, _KV_SHARE = 32768, 1 / 6
+_AMPLE_CONTEXT, _KV_SHARE = 32768, 0.17
 _SPARE_RAM_BYTES = 3 * 2**30  # never pinned for experts: the process and the system need it
 # RAM keeps a second copy of the card's experts only if all of them take at most this share of it,
 # and not if the card holds more than that share of them, since evictions are then rare.
