@@ -18,12 +18,14 @@ import torch.distributed as dist
 
 from shoal import LLM, ShoalError
 from shoal.config import Settings
+from shoal.distributed import rank as rank_module
 from shoal.distributed import watchdog as watchdog_module
 from shoal.distributed.channel import ControlChannel
 from shoal.distributed.executor import BroadcastExecutor
-from shoal.distributed.rank import RankContext
+from shoal.distributed.rank import RankContext, UnconnectedContext
 from shoal.distributed.rendezvous import RankPlace
 from shoal.distributed.watchdog import Watchdog
+from shoal.engine import startup
 from shoal.engine.rounds import Span
 from shoal.engine.startup import start_engine
 from shoal.models.opening import open_model
@@ -157,6 +159,63 @@ def test_a_link_that_hangs_at_its_first_sum_is_aborted_with_its_own_remedy(watch
     with watchdog.working("Try another way."):
         assert aborted.get(timeout=30)
     assert re.fullmatch(r"A rank has hung .* stopped\. Try another way\.", watchdog.failure)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "limit"),
+    [(dist, "init_process_group", "_STARTING_TICKS"), (startup, "_calibrate", "_WARMING_TICKS")],
+)
+def test_start_up_does_not_wait_for_ever(model, watchdog, monkeypatch, owner, name, limit):
+    aborted = queue.SimpleQueue()
+
+    def hang(*_, **__):
+        aborted.get(timeout=30)
+        watchdog.check()
+
+    watchdog.on_failure = lambda: aborted.put(True)
+    monkeypatch.setattr(watchdog_module, limit, 3)
+    monkeypatch.setattr(owner, name, hang)
+    settings = Settings(model, device="cpu", context=64)
+    context = RankContext(RankPlace(0, 1, 0, 1), settings, watchdog, dist.HashStore())
+    with pytest.raises(ShoalError, match="A rank has hung"):
+        start_engine(open_model(model), settings, silent, context)
+    context.leave()
+
+
+def test_a_warm_up_that_reports_progress_is_no_hang(watchdog, monkeypatch):
+    monkeypatch.setattr(watchdog_module, "_WARMING_TICKS", 2)
+    ticks = queue.SimpleQueue()
+    watchdog.missing_rank = lambda: watchdog.progressed() or ticks.put(1)  # asked at each tick
+    with watchdog.warming_up():
+        for _ in range(10):
+            ticks.get(timeout=30)
+    assert watchdog.failure is None
+
+
+@pytest.mark.parametrize(("other", "float16"), [("GeForce sm_89", True), ("sm_86", False)])
+def test_ranks_on_different_cards_are_warned_and_agree_on_float16_sums(
+    model, watchdog, monkeypatch, caplog, other, float16
+):
+    monkeypatch.setattr(startup, "is_geforce", lambda _: True)
+    monkeypatch.setattr(rank_module, "arithmetic_of", lambda _: "GeForce sm_86")
+    settings = Settings(model, device="cpu", context=64)
+    context = RankContext(RankPlace(0, 1, 0, 1), settings, watchdog, dist.HashStore())
+    context._combined = lambda own, combine: combine(
+        [own, other if own == "GeForce sm_86" else own]
+    )
+    engine = start_engine(open_model(model), settings, silent, context)
+    assert {m.float16_sums for m in engine.runner.target.stack.routed_matrices} == {float16}
+    assert ("float16 sums" in engine.summary) == float16
+    assert f"round differently (GeForce sm_86, {other})" in caplog.text
+    engine.close()
+    context.leave()
+
+
+def test_a_lone_rank_launches_no_round_ahead_since_real_ranks_do_not(model):
+    settings = Settings(model, device="cpu", context=64)
+    engine = start_engine(open_model(model), settings, silent, UnconnectedContext(2))
+    assert not engine.executor.queues_rounds
+    engine.close()
 
 
 def test_a_round_that_ends_after_a_failure_gives_no_tokens(model, watchdog):

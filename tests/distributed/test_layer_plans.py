@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,9 +11,11 @@ import torch
 from shoal.checkpoint.shapes import model_shapes
 from shoal.cli import main
 from shoal.config import Settings
+from shoal.distributed import fitting, split
 from shoal.distributed.layers import startup
 from shoal.distributed.layers.plan import _balanced
 from shoal.engine import device
+from shoal.engine.plan import DoesNotFitError
 from shoal.engine.sizes import CUDA_CONTEXT_BYTES
 from shoal.errors import ShoalError
 from shoal.models.opening import open_model
@@ -119,24 +122,96 @@ def test_the_text_gives_each_cards_layers_and_the_reason(xs, plan):
     assert re.findall(r"GiB of ([\d.]+) GiB", text) == ["23.50", "7.50"]
 
 
+CARDS = {
+    "3060": ("NVIDIA GeForce RTX 3060", 12, (8, 6)),
+    "3070": ("NVIDIA GeForce RTX 3070", 8, (8, 6)),
+    "3090": ("NVIDIA GeForce RTX 3090", 24, (8, 6)),
+    "3090Ti": ("NVIDIA GeForce RTX 3090 Ti", 24, (8, 6)),
+    "4080": ("NVIDIA GeForce RTX 4080", 16, (8, 9)),
+    "4090": ("NVIDIA GeForce RTX 4090", 24, (8, 9)),
+    "5090": ("NVIDIA GeForce RTX 5090", 32, (12, 0)),
+    "A5000": ("NVIDIA RTX A5000", 24, (8, 6)),
+}
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Makes PyTorch describe these cards."""
+
+    def cards(names):
+        def card(on):
+            return CARDS[names.split()[getattr(on, "index", on) or 0]]
+
+        def properties(on):
+            return SimpleNamespace(total_memory=card(on)[1] * GIB)
+
+        monkeypatch.setattr(device, "why_no_gpu", lambda: None)
+        monkeypatch.setattr(fitting, "choose_device", lambda _: torch.device("cuda", 0))
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(names.split()))
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda on: card(on)[0])
+        monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda on: card(on)[2])
+
+    return cards
+
+
 @pytest.mark.parametrize(
-    ("gib", "flags", "split", "why"),
+    ("cards", "flags", "kind", "why"),
     [
-        ((24, 24), "", "tensor", "alike"),
-        ((24, 16), "", "tensor", "--split layers would use"),
-        ((24, 8), "--expert-cache 99GiB", "layers", "does not fit the smallest card"),
-        ((24, 24), "--split layers", "layers", "as asked"),
-        ((24, 24), "--vram 20GiB,16GiB --split tensor", "tensor", "as asked"),
+        ("3090 3090", "", "tensor", "alike"),
+        ("3090 3090Ti", "", "tensor", "alike"),
+        ("3090 3060", "", "layers", "differ in size"),
+        ("3090 4090", "", "layers", "round differently (GeForce sm_86, GeForce sm_89)"),
+        ("3090 A5000", "", "layers", "round differently (GeForce sm_86, sm_86)"),
+        ("3090 3090", "--split layers", "layers", "as asked"),
+        ("3090 3090", "--vram 20GiB,16GiB --split tensor", "tensor", "as asked"),
     ],
 )
-def test_auto_keeps_the_tensor_split_wherever_it_fits(
-    xs, plan, monkeypatch, gib, flags, split, why
+def test_auto_takes_the_tensor_split_only_for_cards_that_are_alike(
+    xs, plan, install, cards, flags, kind, why
 ):
-    monkeypatch.setattr(device, "total_gpu_bytes", lambda: gib[0] * GIB)
-    monkeypatch.setattr(device, "each_gpu_bytes", lambda _: [size * GIB for size in gib])
+    install(cards)
     report = plan(xs, f"--gpus 2 --context 32k --ram 32GiB --json {flags}")
-    assert report["split"] == split and why in report["split_reason"]
-    assert split == "layers" or report["budget_bytes"] <= min(gib) * GIB
+    assert report["split"] == kind and why in report["split_reason"]
+
+
+@pytest.mark.parametrize("cards", ["3090 3060", "3090 3070", "4080 3060"])
+def test_a_second_smaller_card_never_makes_the_plan_worse(xs, plan, install, cards):
+    install(cards)
+    alone, both = (plan(xs, f"--gpus {gpus} --ram 32GiB --json") for gpus in (1, 2))
+    for figure in ("context", "kv_bits", "resident_share"):
+        assert both[figure] >= alone[figure]
+
+
+def test_auto_keeps_the_tensor_split_whose_conversations_are_on_disk(xs, plan, install, tmp_path):
+    install("3090 3070")
+    flags = f"--gpus 2 --context 32k --ram 32GiB --json --cache-dir {tmp_path}"
+    split.rank_folder(tmp_path, 0, 4).mkdir()
+    assert plan(xs, flags)["split"] == "layers"
+    (tmp_path / "rank-0-of-2").mkdir()
+    report = plan(xs, flags)
+    assert report["split"] == "tensor" and report["budget_bytes"] <= 8 * GIB
+    assert plan(xs, f"{flags} --expert-cache 99GiB")["split"] == "layers"  # it would not fit
+
+
+@pytest.mark.parametrize(
+    ("cards", "kind", "ram"),
+    [("3090 3090 3090 3060", "tensor", 28), ("5090 3060 3060", "layers", 16)],
+)
+def test_the_check_before_start_up_counts_every_card(s, install, monkeypatch, cards, kind, ram):
+    install(cards)
+    monkeypatch.setattr(fitting, "free_bytes", lambda _: ram * GIB)
+    monkeypatch.setattr(fitting, "stage_devices", lambda _: None)
+    with pytest.raises(DoesNotFitError):
+        fitting.prepare_start(Settings(*s, gpus=len(cards.split()), split=kind))
+
+
+def test_caps_in_another_order_than_the_cards_are_refused(xs, install, monkeypatch):
+    install("3060 3090")
+    monkeypatch.setattr(fitting, "free_bytes", lambda _: 32 * GIB)
+    with pytest.raises(ShoalError, match=r"the cards have 12\.0, 24\.0 GiB\. List the caps"):
+        fitting.prepare_start(Settings(*xs, gpus=2, vram="24GiB,12GiB"))
+    assert fitting.prepare_start(Settings(*xs, gpus=2, vram="12GiB,24GiB"))[1].split == "layers"
 
 
 def test_the_fullest_card_is_as_empty_as_any_cut_could_leave_it():
@@ -174,9 +249,11 @@ def start_on(monkeypatch):
     def load(plan, *_):
         raise PlannedError(plan)
 
-    def start(gib, pair, **settings):
+    def start(gib, pair, taken_gib=0, **settings):
         def free(on):
-            return gib[on.index] * GIB - CUDA_CONTEXT_BYTES if on.type == "cuda" else 32 * GIB
+            if on.type != "cuda":
+                return 32 * GIB
+            return (gib[on.index] - taken_gib) * GIB - CUDA_CONTEXT_BYTES
 
         limits = {}
         stand_ins = {
@@ -211,6 +288,12 @@ def test_start_up_makes_the_plan_that_the_command_shows(xs, plan, start_on):
     shown = plan(xs, "--gpus 2 --split layers --context 64k --json")
     assert [stage.memory.parts for stage in made.stages] == [s["parts"] for s in shown["stages"]]
     assert limits == {0: None, 1: None}
+
+
+@pytest.mark.parametrize("taken_gib", [0, 3])
+def test_start_up_says_what_other_programs_cost(xs, start_on, caplog, taken_gib):
+    start_on((16, 16), xs, taken_gib, gpus=2, expert_cache="99GiB")
+    assert ("Other programs hold 6." in caplog.text) == bool(taken_gib) == bool(caplog.text)
 
 
 def test_stages_share_a_card_only_under_caps_that_fit_it_together(xs, start_on):

@@ -83,11 +83,24 @@ def test_ranks_on_several_hosts_stay_with_the_library():
     assert set(report.refused.values()) == {Refusal("the ranks are on several hosts", True)}
 
 
-def test_peer_access_is_left_alone_where_the_user_has_turned_it_off_for_nccl(monkeypatch):
-    monkeypatch.setenv("NCCL_P2P_DISABLE", "1")
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("NCCL_P2P_DISABLE", "1"), ("NCCL_P2P_LEVEL", "LOC"), ("NCCL_P2P_LEVEL", "NVL")],
+)
+def test_peer_access_is_left_alone_where_the_user_has_limited_it_for_nccl(monkeypatch, name, value):
+    monkeypatch.setenv(name, "")  # so that it is restored
+    os.putenv(name, value)  # past `os.environ`, as NCCL sets what nccl.conf says
     effort, cpu = Effort(stress_rows=(), row_classes=(200, 300)), torch.device("cpu")
     report = LinkTest(Unconnected(2), RankPlace(0, 2, 0, 2), cpu, 8, effort).run([PeerMemory(cpu)])
-    assert report.refused == {"peer access": Refusal("on rank 0, NCCL_P2P_DISABLE is set", True)}
+    assert report.refused == {"peer access": Refusal(f"on rank 0, {name} is set", True)}
+
+
+@pytest.mark.parametrize(("us", "warned"), [(1500, False), (3000, True)])
+def test_a_slow_link_earns_the_advice_to_split_by_layers(monkeypatch, caplog, us, warned):
+    report = LinkReport(0, {"NCCL": {1024: 9000}, ONE_STEP: {1024: us}}, {})
+    monkeypatch.setattr(LinkTest, "run", lambda _: report)
+    choose_routes(Unconnected(2), RankPlace(0, 2, 0, 2), torch.device("cpu"), 3072)
+    assert ("only 2.1 GB/s" in caplog.text) == ("--split layers" in caplog.text) == warned
 
 
 @pytest.mark.parametrize("asked", [False, True])

@@ -2,17 +2,21 @@
 
 import json
 import shutil
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from shoal import LLM
 from shoal.cli import main
-from shoal.doctor import machine, report, texts
+from shoal.config import Settings
+from shoal.doctor import checkup, drive, machine, report, texts
 from shoal.doctor import model as model_checks
 from shoal.engine import device
 from shoal.kernels.backend import TorchBackend
 from shoal.models.opening import open_model
+from shoal.progress import silent
 from tests.builders.folders import write_drafter, write_laguna
 from tests.shared_data import hub_model, shared_path
 
@@ -63,6 +67,25 @@ def test_a_card_that_cannot_be_used_fails_unless_the_cpu_is_asked_for(doctor, mo
     assert "NVIDIA 470.1" in out and "No NVIDIA GPU was found" in out
     assert out.endswith("Failed: GPU, toolchain.\n")
     doctor("--device", "cpu", code=0)
+
+
+def test_the_kernels_are_checked_on_each_card_of_a_split(monkeypatch):
+    current, checked = [0], []
+
+    @contextmanager
+    def make_current(card):
+        current.append(card.index)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(device, "why_no_gpu", lambda: None)
+    monkeypatch.setattr(device, "choose_device", lambda _: torch.device("cuda", current[-1]))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "device", make_current)
+    monkeypatch.setattr(drive, "compare_kernels", lambda on, _: checked.append(on.index))
+    monkeypatch.setattr(checkup, "compared", lambda name, compare, whole: compare() or name)
+    names = list(checkup._kernels(Settings(gpus=4), silent))
+    assert checked == [0, 1, 2] and names == ["kernels", "kernels, GPU 2", "kernels, GPU 3"]
 
 
 def test_the_report_holds_no_name_home_or_token(doctor, monkeypatch):

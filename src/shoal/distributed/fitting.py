@@ -39,6 +39,7 @@ from shoal.models.opening import open_drafter, open_model
 from shoal.progress import Progress, silent
 
 _MAX_UNASKED_CPU_BYTES = 8 * 2**30  # of weights: a larger model is too slow on a CPU to use unasked
+_NOMINAL = 1.1  # a card's advertised size is at most this many times what CUDA reports
 
 
 def prepare_start(settings: Settings, progress: Progress = silent) -> tuple[Checkpoint, Settings]:
@@ -54,6 +55,7 @@ def prepare_start(settings: Settings, progress: Progress = silent) -> tuple[Chec
     if card_fault and is_published_laguna(settings.model):
         raise ShoalError(card_fault)
     settings = replace(settings, device=choose_device(settings.device).type)
+    _check_caps(settings)
     local_ranks = 1
     if settings.split == "layers" and settings.gpus > 1:
         if given_place(settings.gpus):
@@ -92,16 +94,32 @@ def prepare_start(settings: Settings, progress: Progress = silent) -> tuple[Chec
     return model if model.name == asked else replace(model, name=asked), settings
 
 
+def _check_caps(settings: Settings) -> None:
+    """A list in the wrong order would otherwise hold the large card to the small one's cap."""
+    if settings.device != "cuda" or len(set(settings.vram_caps)) < 2:
+        return
+    totals = each_gpu_bytes(settings.gpus)
+    if any(cap > _NOMINAL * total for cap, total in zip(settings.vram_caps, totals, strict=False)):
+        raise ShoalError(
+            f"--vram is {settings.vram}, but the cards have "
+            f"{', '.join(f'{total / 2**30:.1f}' for total in totals)} GiB. List the caps in that "
+            "order, which is CUDA's and may not be nvidia-smi's, or leave --vram out."
+        )
+
+
 def _check_fit(
     model: Checkpoint, drafter: DraftCheckpoint | None, settings: Settings, local_ranks: int,
     absent: bool,
 ) -> None:  # fmt: skip
     """Plan now if a download is to come, or if the weights outweigh the cards."""
     card, ram, pinnable = _card_bytes(settings), free_bytes(torch.device("cpu")), pinnable_bytes()
-    if not (absent or (card and _weight_bytes(model) > card * settings.gpus)):
+    cards, in_stages = _cards(settings), settings.gpus > 1 and settings.split == "layers"
+    if card and cards and not in_stages:
+        card = min([card, *cards[1:local_ranks]])  # every rank follows the smallest card's plan
+    room = sum(cards) if cards and in_stages else (card or 0) * settings.gpus
+    if not (absent or 0 < room < _weight_bytes(model)):
         return
-    if settings.gpus > 1 and settings.split == "layers":
-        cards = _cards(settings)
+    if in_stages:
 
         def pinned_bytes(limit: int | None) -> int:
             limit = min(ram, ram if limit is None else limit) if cards else None

@@ -82,6 +82,7 @@ def _start(
 ) -> Engine:
     def checking(stage: str, done: int, total: int) -> None:
         watchdog.check()
+        watchdog.progressed()
         progress(stage, done, total)
 
     try:

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from shoal.distributed.communicator import Communicator
 from shoal.distributed.rendezvous import RankPlace
-from shoal.distributed.routes import ROW_CLASSES, MailboxRoute, Route
+from shoal.distributed.routes import PREFILL_ROWS, ROW_CLASSES, MailboxRoute, Route
 from shoal.distributed.shared_memory import HostMemory, PeerMemory, SharedMemory, control_words
 from shoal.garbage import uncollected
 from shoal.kernels.batch import Counters, uses_decode_kernels
@@ -35,6 +35,7 @@ T = TypeVar("T")
 DEADLINE_S = 600
 _MAX_DELAY_CYCLES = 50_000  # about as long as a sum
 _EPS = 1e-6
+_SLOW_LINK = 4e9  # bytes a second: what PCIe 4 x8 should give if it sends and receives by turns
 
 
 class Effort(NamedTuple):
@@ -76,6 +77,15 @@ def choose_routes(
             "The GPUs will not add through %s: %s. Replies are the same, but may be slower. "
             "`shoal doctor --gpus %d` repeats the test.", memory, cause, place.ranks,
         )  # fmt: skip
+    if place.rank == 0 and place.local_ranks == place.ranks and report.us:
+        # The fewest bytes that a rank must receive: all but its own part of the shares and totals.
+        nbytes = 2 * (place.ranks - 1) / place.ranks * PREFILL_ROWS * width * 2
+        rate = nbytes / (1e-6 * report.us[report.quickest(PREFILL_ROWS)][PREFILL_ROWS])
+        if rate < _SLOW_LINK:
+            log.warning(
+                "The GPUs exchange only %.1f GB/s, as when one is in a slot of four lanes. "
+                "--split layers may read prompts sooner.", rate / 1e9,
+            )  # fmt: skip
     torch.cuda.empty_cache()
 
 

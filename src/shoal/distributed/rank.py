@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import gc
 import hashlib
+import logging
 import os
 import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,7 +25,9 @@ from shoal.distributed import shards
 from shoal.distributed.communicator import Communicator, ThroughHost, Unconnected
 from shoal.distributed.executor import BroadcastExecutor
 from shoal.distributed.rendezvous import RankPlace
+from shoal.distributed.split import rank_folder
 from shoal.distributed.watchdog import Watchdog
+from shoal.engine.device import arithmetic_of
 from shoal.engine.executor import Executor
 from shoal.engine.parallel import ParallelContext
 from shoal.engine.plan import MemoryPlan
@@ -37,7 +40,8 @@ if TYPE_CHECKING:
 
 _TIMEOUT = timedelta(minutes=10)  # a rank may still be compiling; hangs are the watchdog's job
 _NCCL_REMEDY = (
-    "Try NCCL_P2P_DISABLE=1, or in Docker a larger --shm-size. NCCL_DEBUG=WARN tells more."
+    "Try NCCL_P2P_DISABLE=1, in Docker a larger --shm-size, or on one host --split layers, which "
+    "needs no NCCL. NCCL_DEBUG=WARN tells more."
 )
 _ROUTES_REMEDY = "Try --exchange nccl, and file a bug with the report of `shoal doctor --gpus N`."
 _GLOO_REMEDY = "Check the firewall, and name the interface in GLOO_SOCKET_IFNAME."
@@ -87,8 +91,9 @@ class RankContext(ParallelContext):
         rank, ranks = self._place.rank, self._place.ranks
         backend, hook = "nccl" if self._nccl else "gloo", sys.excepthook
         remedy = _NCCL_REMEDY if self._nccl else _GLOO_REMEDY
+        self._compare_cards()
         with _interface(loopback=self.local_ranks == ranks):
-            with _explained(remedy):
+            with self._watchdog.connecting(remedy), _explained(remedy):
                 dist.init_process_group(
                     backend, store=self._store, rank=rank, world_size=ranks, timeout=_TIMEOUT,
                     device_id=self._device if self._nccl else None,
@@ -110,10 +115,13 @@ class RankContext(ParallelContext):
     def barrier(self, plan: MemoryPlan) -> None:
         self._require_same("memory plan", plan)
 
+    def warming_up(self) -> AbstractContextManager[None]:
+        return self._watchdog.warming_up()
+
     def open_folder(self, cache_dir: Path, max_bytes: int) -> CacheFolder:
         from shoal.distributed.folders import LeaderFolder  # not every platform has its locks
 
-        own = cache_dir / f"rank-{self._place.rank}-of-{self._place.ranks}"
+        own = rank_folder(cache_dir, self._place.rank, self._place.ranks)
         if self._place.rank == 0:
             return LeaderFolder(own, max_bytes, self._watchdog)
         self.folder = super().open_folder(own, max_bytes)
@@ -145,6 +153,15 @@ class RankContext(ParallelContext):
                 self._aborted = True
                 dist.group.WORLD.abort()
 
+    def _compare_cards(self) -> None:
+        kinds = self._combined(arithmetic_of(self._device), lambda each: sorted(set(each)))
+        self.group.float16_sums = all("GeForce" in kind for kind in kinds)
+        if len(kinds) > 1 and self._place.rank == 0:
+            logging.getLogger("shoal").warning(
+                "The cards round differently (%s), so on a near-tie the ranks may pick different "
+                "experts. On one host, --split layers is safe on any cards.", ", ".join(kinds),
+            )  # fmt: skip
+
     def _require_same(self, what: str, value: object) -> None:
         digest = hashlib.sha256(repr(value).encode()).hexdigest()
         if self._combined(digest, lambda digests: len(set(digests))) > 1:
@@ -171,6 +188,11 @@ class UnconnectedContext(ParallelContext):
         self, model: Checkpoint, drafter: DraftCheckpoint | None
     ) -> tuple[Checkpoint, DraftCheckpoint | None]:
         return shards.shard(model, drafter, 0, self._ranks)
+
+    def executor(self, runner: Runner) -> Executor:
+        executor = Executor(runner)
+        executor.queues_rounds = BroadcastExecutor.queues_rounds  # or its times would flatter
+        return executor
 
 
 def check_cards(place: RankPlace, settings: Settings) -> None:

@@ -26,6 +26,8 @@ from shoal.kv.pinned import shared_words
 _RAM_FOLDER = "/dev/shm"
 _PORTABLE_AND_MAPPED = 3  # flags of cuMemHostRegister
 _IPC_HANDLE_BYTES = 64
+# Users limit peer access with these on boards where it hangs the bus. Each value sets no limit.
+_PEER_SETTINGS = {"NCCL_P2P_DISABLE": "0", "NCCL_P2P_LEVEL": "SYS"}
 
 
 class SharedMemory(Protocol):
@@ -75,8 +77,9 @@ class PeerMemory:
 
     @contextmanager
     def offer(self, nbytes: int) -> Iterator[str]:
-        if os.environ.get("NCCL_P2P_DISABLE") == "1":  # as set for boards where it hangs the bus
-            raise RuntimeError("NCCL_P2P_DISABLE is set")
+        for name, unlimited in _PEER_SETTINGS.items():
+            if _nccl_setting(name) not in ("", unlimited):
+                raise RuntimeError(f"{name} is set")
         handle = _checked(_driver(self._device).cuIpcGetMemHandle(_exported(nbytes, self._device)))
         yield _bytes_of(handle).raw.hex()
 
@@ -97,6 +100,13 @@ def control_words(device: torch.device) -> tuple[Tensor, NDArray[np.int32]]:
         return shared_words(2, device)
     words = torch.zeros(2, dtype=torch.int32)
     return words, words.numpy()
+
+
+def _nccl_setting(name: str) -> str:
+    """NCCL copies nccl.conf into the C library's environment, which `os.environ` does not see."""
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_char_p
+    return os.fsdecode(getenv(name.encode()) or b"").strip().upper()
 
 
 @cache

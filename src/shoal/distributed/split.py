@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from shoal.checkpoint.contents import Checkpoint, DraftCheckpoint
 from shoal.config import Settings
 from shoal.distributed.rendezvous import given_place
 from shoal.distributed.shards import obstacle
+from shoal.engine.device import arithmetic_of, first_gpus
 from shoal.errors import ShoalError
 
 _ALIKE = 0.9  # a card with at least this share of another's memory counts as its equal
@@ -23,7 +26,7 @@ def choose_split(
     model: Checkpoint, drafter: DraftCheckpoint | None, settings: Settings,
     cards: Sequence[int] | None, plan_tensor_split: Callable[[], object],
 ) -> Split:  # fmt: skip
-    """The tensor split wherever it can be used, since its cards all work on each token at once.
+    """The tensor split where the cards are alike, since they all work on each token at once.
 
     `cards` are their sizes, and `plan_tensor_split` raises if that split does not fit the smallest.
     """
@@ -37,13 +40,29 @@ def choose_split(
         return Split("layers", f"a tensor split over {settings.gpus} is impossible, as {cause}")
     if _unequal(settings.vram_caps):
         return Split("layers", "the caps differ, and a tensor split would use only the smallest")
-    if not _unequal(cards or ()):
+    if not (difference := cards and _difference(cards)):
         return Split("tensor", "the cards are alike, and all can work on each token at once")
-    try:
-        plan_tensor_split()
-    except ShoalError:
-        return Split("layers", "a tensor split does not fit the smallest card")
-    return Split("tensor", "it fits the smallest card; --split layers would use all of the others")
+    # The other split could not read these conversations.
+    if settings.cache_path and rank_folder(settings.cache_path, 0, settings.gpus).is_dir():
+        with suppress(ShoalError):
+            plan_tensor_split()
+            why = "--cache-dir holds its conversations; --split layers suits these cards better"
+            return Split("tensor", why)
+    return Split("layers", difference)
+
+
+def rank_folder(cache_dir: Path, rank: int, ranks: int) -> Path:
+    """Where a rank of a tensor split keeps its part of the disk cache."""
+    return cache_dir / f"rank-{rank}-of-{ranks}"
+
+
+def _difference(cards: Sequence[int]) -> str | None:
+    if _unequal(cards):
+        return "the cards differ in size, and a tensor split would use each as if the smallest"
+    kinds = dict.fromkeys(map(arithmetic_of, first_gpus(len(cards))))
+    if len(kinds) > 1:
+        return f"the cards round differently ({', '.join(kinds)}), so ranks could route differently"
+    return None
 
 
 def _unequal(sizes: Sequence[int]) -> bool:

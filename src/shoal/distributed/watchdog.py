@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import count
 from queue import Empty, SimpleQueue
 from typing import NoReturn
@@ -21,6 +21,7 @@ from shoal.errors import ShoalError
 TICK_S = 1.0
 _SILENT_TICKS, _STALLED_TICKS = 15, 20
 _STARTING_TICKS = 120  # importing a large library can hold every thread up
+_WARMING_TICKS = 600  # rank 0 may be waiting for a rank that still compiles
 _GRACE_TICKS = 4  # for requests to get their errors, and for a caller to close the model
 _HUNG_REMEDY = "Check nvidia-smi and dmesg, then start again."
 
@@ -49,7 +50,9 @@ class Watchdog:
         self._questions = count()
         self._failed, self._closed = threading.Event(), threading.Event()
         self._failing = threading.Lock()
-        self._started = self._parting = self._working = False
+        self._started = self._parting = False
+        self._patience: int | None = None  # ticks that rank 0 may go without progress
+        self._reports = 0  # of progress that rank 0 makes alone
         self._remedy = _HUNG_REMEDY
         for other in channels:
             _in_background(self._listen, other)
@@ -97,6 +100,10 @@ class Watchdog:
         """Count a piece of this rank's work, as a sign of progress."""
         self._steps[self.rank] += 1
 
+    def progressed(self) -> None:
+        """Note progress that the other ranks do not count, such as a compiled kernel."""
+        self._reports += 1
+
     def started(self) -> None:
         self._started = True
 
@@ -109,13 +116,19 @@ class Watchdog:
     def working(self, remedy: str = _HUNG_REMEDY) -> Iterator[None]:
         """Wraps work that all ranks do together. An error or a hang inside it stops them all."""
         self.step()
-        self._working, self._remedy = True, remedy
-        try:
-            yield
-        except BaseException as error:
-            self.blame(error)
-        finally:
-            self._working = False
+        with self._watching(_STALLED_TICKS, remedy):
+            try:
+                yield
+            except BaseException as error:
+                self.blame(error)
+
+    def connecting(self, remedy: str) -> AbstractContextManager[None]:
+        """Stops all ranks if this hangs. Errors pass through."""
+        return self._watching(_STARTING_TICKS, remedy)
+
+    def warming_up(self) -> AbstractContextManager[None]:
+        """The same, with time to compile. PyTorch's timeout does not cover a replayed graph."""
+        return self._watching(_WARMING_TICKS, _HUNG_REMEDY)
 
     def blame(self, error: BaseException) -> NoReturn:
         """Stop all ranks because of an error on this one, and raise the reason.
@@ -146,6 +159,15 @@ class Watchdog:
         self._closed.set()
         for channel in self.channels.values():
             channel.close()
+
+    @contextmanager
+    def _watching(self, ticks: int, remedy: str) -> Iterator[None]:
+        self.progressed()
+        self._patience, self._remedy = ticks, remedy
+        try:
+            yield
+        finally:
+            self._patience = None
 
     def _check_sums(self) -> None:
         if (rank := self.missing_rank()) is not None:
@@ -191,9 +213,10 @@ class Watchdog:
             if self._closed.is_set():
                 return
             self._check_sums()
-            waiting = self.rank == 0 and self._working and self._steps[0] == seen
-            stalled, seen = stalled + 1 if waiting else 0, self._steps[self.rank]
-            if stalled >= _STALLED_TICKS:
+            patience, progress = self._patience, self._steps[self.rank] + self._reports
+            waiting = self.rank == 0 and patience is not None and progress == seen
+            stalled, seen = stalled + 1 if waiting else 0, progress
+            if patience and stalled >= patience:
                 last = min(self._steps, key=self._steps.__getitem__)
                 who = f"Rank {last}" if len(set(self._steps.values())) > 1 else "A rank"
                 hung = f"{who} has hung for {stalled * TICK_S:.0f} s"

@@ -29,7 +29,7 @@ def run_checks(settings: Settings, with_model: bool, progress: Progress) -> list
     checks = [*_set_up(settings), *guarded("machine", lambda: _machine(settings))]
     ready = {check.name for check in checks if check.status == "ok"}
     if usable := ready >= {"GPU", "toolchain", "GPU memory"}:
-        checks += guarded("kernels", lambda: _kernels(progress))
+        checks += guarded("kernels", lambda: _kernels(settings, progress))
         gc.collect()  # free the tiny models now, and not in the middle of the real one's passes
     else:
         checks.append(Check("kernels", "skipped", "They run only on a usable GPU."))
@@ -65,11 +65,20 @@ def _machine(settings: Settings) -> Iterator[Check]:
     return check_machine(settings)
 
 
-def _kernels(progress: Progress) -> Iterator[Check]:
-    from shoal.doctor.drive import compare_kernels
-    from shoal.engine.device import choose_device
+def _kernels(settings: Settings, progress: Progress) -> Iterator[Check]:
+    import torch
 
-    yield compared("kernels", lambda: compare_kernels(choose_device("cuda"), progress), whole=True)
+    from shoal.doctor.drive import compare_kernels
+    from shoal.engine.device import choose_device, first_gpus
+
+    def compare() -> Comparison:
+        return compare_kernels(choose_device("cuda"), progress)
+
+    yield compared("kernels", compare, whole=True)
+    for card in [*dict.fromkeys(first_gpus(settings.gpus))][1:]:
+        with torch.cuda.device(card):
+            check = compared(f"kernels, GPU {card.index + 1}", compare, whole=True)
+        yield check
 
 
 def _links(settings: Settings, usable: bool, progress: Progress) -> Iterator[Check]:

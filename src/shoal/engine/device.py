@@ -56,9 +56,20 @@ def total_gpu_bytes() -> int | None:
 
 def each_gpu_bytes(count: int) -> list[int]:
     """The sizes of the first `count` cards, repeated if there are fewer. It opens none of them."""
+    return [int(torch.cuda.get_device_properties(card).total_memory) for card in first_gpus(count)]
+
+
+def first_gpus(count: int) -> list[torch.device]:
     present = 0 if why_no_gpu() else torch.cuda.device_count()
-    numbers = [number % present for number in range(count)] if present else []
-    return [int(torch.cuda.get_device_properties(number).total_memory) for number in numbers]
+    return [torch.device("cuda", number % present) for number in range(count)] if present else []
+
+
+def arithmetic_of(device: torch.device) -> str:
+    """Equal for cards that round alike, such as an RTX 3090 and a 3090 Ti."""
+    if device.type != "cuda":
+        return "CPU"
+    major, minor = torch.cuda.get_device_capability(device)
+    return f"{'GeForce ' * is_geforce(device)}sm_{major}{minor}"
 
 
 def free_bytes(device: torch.device) -> int:

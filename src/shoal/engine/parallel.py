@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -40,6 +41,10 @@ class ParallelContext:
 
     def barrier(self, plan: MemoryPlan) -> None:
         """Wait until every rank has loaded its weights, and check that all have this plan."""
+
+    def warming_up(self) -> AbstractContextManager[None]:
+        """Wraps the first passes, in which a rank could wait for another for ever."""
+        return nullcontext()
 
     def open_folder(self, cache_dir: Path, max_bytes: int) -> CacheFolder:
         """This rank's part of the disk cache."""

@@ -81,14 +81,16 @@ def start_engine(
             checkpoint, drafter, plan, backend_for(device), device, progress, parallel.group
         )
         parallel.barrier(plan)
-        if gpu:
-            warmup.warm_up(runner, progress)
-            check_new_card(runner, checkpoint, progress)
-        _calibrate(runner, checkpoint)
-        measure_bus(runner)
+        with parallel.warming_up():
+            if gpu:
+                warmup.warm_up(runner, progress)
+                check_new_card(runner, checkpoint, progress)
+            _calibrate(runner, checkpoint)
+            measure_bus(runner)
     engine = Engine(
         runner, speculator_for(checkpoint, drafter, settings), checkpoint.text, plan,
-        summary(drafter, plan, device, device_name(device)), parallel.executor(runner),
+        summary(drafter, plan, device, device_name(device), parallel.group),
+        parallel.executor(runner),
     )  # fmt: skip
     if folder:
         target, extra = target_fingerprint(checkpoint, device.type, runner.cache), b""
@@ -164,7 +166,7 @@ def load_models(
     nbytes = gpu * (plan.parts["weights"] + plan.parts.get("expert cache", 0))
     weights = opened(
         checkpoint.tensors, block_bytes=nbytes, in_ram=in_ram, experts=plan.experts,
-        float16_sums=_sums_in_float16(plan, device),
+        float16_sums=_sums_in_float16(plan, device, group),
     )  # fmt: skip
     target, dflash = Target(ops, weights, checkpoint.spec, group), None
     if drafter:
@@ -180,10 +182,10 @@ def load_models(
     return target, dflash
 
 
-def _sums_in_float16(plan: MemoryPlan, device: torch.device) -> bool:
+def _sums_in_float16(plan: MemoryPlan, device: torch.device, group: TPGroup) -> bool:
     """Whether prefill's matmuls do. Never a timing's choice, since it changes the answer's bits."""
     kv = plan.capacity.kv
-    return is_geforce(device) and not (kv.bits == 16 and kv.attend is None)
+    return is_geforce(device) and group.float16_sums and not (kv.bits == 16 and kv.attend is None)
 
 
 def _plan_on_gpu(
@@ -270,8 +272,9 @@ def device_name(device: torch.device) -> str:
 
 
 def summary(
-    drafter: DraftCheckpoint | None, plan: MemoryPlan, device: torch.device, where: str
-) -> str:
+    drafter: DraftCheckpoint | None, plan: MemoryPlan, device: torch.device, where: str,
+    group: TPGroup = SINGLE_RANK_GROUP,
+) -> str:  # fmt: skip
     gpu = device.type == "cuda"
     drafting = f"drafter {drafter.name}" if drafter else "no drafter"
     if plan.shrink_drafter_to:
@@ -281,7 +284,7 @@ def summary(
     attention = f"exact attention over {16 if gpu else 32}-bit KV"
     if plan.approximations:
         attention = f"approximate attention ({'; '.join(plan.approximations)})"
-    if _sums_in_float16(plan, device):
+    if _sums_in_float16(plan, device, group):
         attention += ", float16 sums in prefill"
     if resident := plan.capacity.kv.resident_pages:
         attention += f", a pool of {resident * PAGE_TOKENS:,} tokens"

@@ -14,6 +14,7 @@ class TPGroup:
     """The ranks that a model is split over. This class is a single rank, with nothing to send."""
 
     capturable = True  # whether a CUDA graph can capture its collectives
+    float16_sums = True  # whether prefill may use them: only if every rank's card would
 
     def project_onto(
         self, ops: Backend, stream: Tensor, own: DeferredMatmul, gain: Tensor, eps: float,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -31,6 +32,7 @@ from shoal.engine.device import (
 from shoal.engine.engine import Engine
 from shoal.engine.fingerprints import drafter_fingerprint, target_fingerprint
 from shoal.engine.parallel import SINGLE_RANK
+from shoal.engine.plan import shortfall
 from shoal.engine.runner import TURN_BUCKETS
 from shoal.engine.self_check.first_start import check_new_card
 from shoal.engine.sizes import ROUNDING_BYTES
@@ -125,10 +127,17 @@ def _plan_on_gpus(
     """A plan whose pinned RAM the system has just granted, so that no refusal follows the load."""
     caps, ram = settings.vram_caps or [None] * len(devices), free_bytes(torch.device("cpu"))
     cards = [card_bytes(device, cap) for device, cap in zip(devices, caps, strict=True)]
-    planned = partial(plan_pipeline, checkpoint, drafter, settings, cards, ram, budgets=budgets)
-    plan = planned(min(ram, pinnable_bytes() or ram))
+    planned = partial(plan_pipeline, checkpoint, drafter, settings, cards, ram)
+    pinnable = min(ram, pinnable_bytes() or ram)
+    plan = planned(pinnable, budgets=budgets)
     granted = startup.granted_pin(plan.total.pinned_bytes, devices[0])
-    return plan if granted == plan.total.pinned_bytes else planned(granted)
+    limit = granted if granted < plan.total.pinned_bytes else None
+    if limit is not None:
+        plan = planned(limit, budgets=budgets)
+    idle = planned(pinnable, budgets=list(map(max, cards, budgets)))
+    if warning := shortfall(plan.total, idle.total, sum(cards) - sum(budgets), limit):
+        logging.getLogger("shoal").warning("%s", warning)
+    return plan
 
 
 def _cap_tensors(devices: Sequence[torch.device], settings: Settings, plan: PipelinePlan) -> None:
