@@ -159,7 +159,7 @@ class Settings:
     @property
     def expert_cache_bytes(self) -> int | None:
         auto = str(self.expert_cache).strip() == "auto"
-        return None if auto else parse_bytes("--expert-cache", self.expert_cache)
+        return None if auto else parse_bytes("--expert-cache", self.expert_cache, auto=True)
 
     @property
     def cache_path(self) -> Path | None:
@@ -205,7 +205,7 @@ class Settings:
     def pool_tokens(self) -> int | None:
         if str(self.kv_pool).strip() == "auto":
             return None
-        return parse_tokens("--kv-pool", self.kv_pool, least=_PAGE_TOKENS)
+        return parse_tokens("--kv-pool", self.kv_pool, least=_PAGE_TOKENS, auto=True)
 
     @property
     def attended(self) -> Attend | None:
@@ -259,8 +259,8 @@ class SettingsKeywords(TypedDict, total=False):
     split: str
 
 
-def parse_bytes(flag: str, value: int | str, *, least: int = 0) -> int:
-    """An integer counts bytes; text without a unit counts GiB."""
+def parse_bytes(flag: str, value: int | str, *, least: int = 0, auto: bool = False) -> int:
+    """An integer counts bytes; text without a unit counts GiB. `auto` is for the error to offer."""
     match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?([a-z]*)", str(value).strip().lower())
     size = -1
     if type(value) is int:
@@ -268,17 +268,20 @@ def parse_bytes(flag: str, value: int | str, *, least: int = 0) -> int:
     elif match and match[2] in _BYTE_UNITS:
         size = int(float(match[1]) * _BYTE_UNITS[match[2]])
     if size < least:
-        raise ShoalError(f"{flag} is {value!r}. Give a size such as 23.5GiB or 8000MiB.")
+        raise ShoalError(
+            f"{flag} is {value!r}. Give a size such as 23.5GiB or 8000MiB{', or auto' * auto}."
+        )
     return size
 
 
-def parse_tokens(flag: str, value: int | str, *, least: int = 1) -> int:
+def parse_tokens(flag: str, value: int | str, *, least: int = 1, auto: bool = False) -> int:
     """A count of tokens, where k stands for 1,024 and m for 1,048,576."""
     match = re.fullmatch(r"(\d{1,10}) ?([km]?)", re.sub("[,_]", "", str(value)).strip().lower())
     tokens = int(match[1]) * {"": 1, "k": 2**10, "m": 2**20}[match[2]] if match else -1
     if tokens < least:
         raise ShoalError(
-            f"{flag} is {value!r}. Give at least {least} tokens, written like 8192 or 256k."
+            f"{flag} is {value!r}. Give a whole number of tokens, at least {least}, written like "
+            f"8192 or 256k{', or auto' * auto}."
         )
     return tokens
 

@@ -80,7 +80,11 @@ def assert_whole(report, layers):
     ("flags", "context", "why"),
     [
         ("--gpus 2 --vram 15.5GiB,11.5GiB", 131_072, "the caps differ"),
-        ("--gpus 3 --vram 11.5GiB", 262_144, "over 3 is impossible, as it has 8 KV heads"),
+        (
+            "--gpus 3 --vram 11.5GiB",
+            262_144,
+            "cannot share its tensors, as it has 8 KV heads",
+        ),
     ],
 )
 def test_xs_keeps_every_expert_and_its_whole_context_on_small_cards(xs, plan, flags, context, why):
@@ -102,6 +106,19 @@ def test_the_73_gb_file_of_s_fits_three_24_gb_cards_with_ram(s, plan):
     assert re.search(
         r"Card \d of 3, with layers \d+ to \d+: .* at most (6\d|7[0-2])\.\d GB", refusal
     )
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [("s", "--vram 23.5GiB --ram 32GiB"), ("s", "--vram 23.5GiB --ram 32GiB --gpus 2"),
+     ("xs", "--vram 7.5GiB --ram 12GiB")],
+)  # fmt: skip
+def test_the_count_of_cards_that_a_refusal_advises_does_fit(request, plan, model, flags):
+    pair = request.getfixturevalue(model)
+    refusal = " ".join(plan(pair, flags, code=1).split())
+    advised = re.search(r"It fits \d such cards, with (.*)\.$", refusal)[1]
+    assert plan(pair, f"{flags} {advised} --json")["fits"]
+    assert ("for each of the 2 ranks" in refusal) == ("--gpus 2" in flags)
 
 
 @pytest.mark.parametrize("gpus", [1, 2])
@@ -231,6 +248,9 @@ def test_the_fullest_card_is_as_empty_as_any_cut_could_leave_it():
         ({"split": "rows"}, "--split is 'rows'. Use auto, tensor or layers."),
         ({"vram": "24GiB,12GiB"}, "--vram lists 2 caps, and --gpus is 1. Use --gpus 2"),
         ({"vram": "24GiB,", "gpus": 2}, "--vram is ''. Give a size"),
+        ({"expert_cache": "half"}, "8000MiB, or auto."),
+        ({"kv_pool": "all"}, "256k, or auto."),
+        ({"context": "1.5k"}, "Give a whole number of tokens, at least 2,"),
         ({"split": "layers", "exchange": "gloo"}, "--exchange is for --split tensor"),
     ],
 )

@@ -33,7 +33,7 @@ def newest(tmp_path_factory):
         return laguna.write_s(tmp_path_factory.mktemp("s"))
 
 
-def test_the_100_gb_revision_needs_an_expert_cache_or_eight_cards(newest, capsys):
+def test_the_100_gb_revision_needs_an_expert_cache_or_more_cards(newest, capsys):
     model, drafter = newest
     nbytes = sum(path.stat().st_size for path in model.glob("*.safetensors"))
     assert nbytes == pytest.approx(99.68e9, rel=1e-3)
@@ -41,8 +41,9 @@ def test_the_100_gb_revision_needs_an_expert_cache_or_eight_cards(newest, capsys
     with pytest.raises(SystemExit):
         main(flags.split())
     assert 0.7 < json.loads(capsys.readouterr().out)["resident_share"] < 0.9
-    with pytest.raises(SystemExit) as ended:
-        main([*flags.split(), "--expert-cache", "1024GiB"])
-    report = json.loads(capsys.readouterr().out)
-    assert re.search(r"needs 25\.\d+ GiB of GPU memory", report["reason"])
-    assert ended.value.code == 1 and "It fits 8 such cards, with --gpus 8." in report["reason"]
+    for exchange, advice in (("nccl", "--gpus 8."), ("auto", "--gpus 5 --split layers.")):
+        with pytest.raises(SystemExit) as ended:
+            main([*flags.split(), "--expert-cache", "1024GiB", "--exchange", exchange])
+        report = json.loads(capsys.readouterr().out)
+        assert re.search(r"needs 25\.\d+ GiB of GPU memory", report["reason"])
+        assert ended.value.code == 1 and f"such cards, with {advice}" in report["reason"]

@@ -57,16 +57,18 @@ def read_earlier(path: Path) -> list[Result]:
 
 
 def draw(
-    speeds: Sequence[Report], contexts: Sequence[Report], earlier: Sequence[Result], path: Path
-) -> None:
+    speeds: Sequence[Report], contexts: Sequence[Report], earlier: Sequence[Result], path: Path,
+    title: str = "",
+) -> None:  # fmt: skip
     """Each of `speeds` makes a row, and so does the longest length of each of `contexts`.
 
-    An earlier result of shoal's makes one too. Earlier results give way to those in the reports.
+    An earlier result of shoal's makes one too. Earlier results give way to those in the reports,
+    and with no report they are the whole chart.
     """
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
-    first = _model(speeds[0])
+    first = _model(speeds[0]) if speeds else ""
     earlier = [result._replace(model=result.model or first) for result in earlier]
     measured: dict[_Row, list[Result]] = {}
     for report in (*speeds, *contexts):
@@ -79,12 +81,16 @@ def draw(
     for result in earlier:
         if result.engine == "shoal":
             measured.setdefault(_row(result.model, result.length, earlier), [])
+    if not measured:
+        raise ShoalError("The earlier results have none of shoal's. Add one, or give reports.")
     models = list(dict.fromkeys(row.model for row in measured))
     rows = {
         row: _with_earlier(row, measured[row], earlier)
         for row in sorted(measured, key=lambda row: (models.index(row.model), row.length != _SHORT))
     }
 
+    if not speeds:
+        measured = rows  # so that no bar is hatched
     heights = [len(results) + 1.1 for results in rows.values()]
     figure = Figure(figsize=(10, 0.5 + 0.4 * sum(heights)), layout="constrained")
     grid = figure.subplots(
@@ -92,17 +98,19 @@ def draw(
         height_ratios=[len(results) for results in rows.values()],
     )  # fmt: skip
     for (row, results), panels in zip(rows.items(), grid, strict=True):
-        for name, title, panel in zip(_TIMES, _titles(row), panels, strict=True):
+        for name, heading, panel in zip(_TIMES, _titles(row), panels, strict=True):
             if not any(getattr(result, name) for result in results):
                 panel.set_axis_off()
                 continue
             _draw_bars(panel, name, results, measured[row])
-            panel.set_title(title, loc="left", fontsize=10, fontweight="bold")
+            panel.set_title(heading, loc="left", fontsize=10, fontweight="bold")
     if any(len(results) > len(measured[row]) for row, results in rows.items()):
         hatched = Patch(facecolor="white", edgecolor=_THEIRS, hatch="////")
         figure.legend([hatched], ["from an earlier run"], loc="outside lower right", frameon=False)
-    weights = "synthetic weights" if speeds[0]["synthetic"] else contexts[0]["model"]
-    figure.suptitle(f"{speeds[0]['device']}, {weights}. Shorter is better.", fontsize=10)
+    if speeds and not title:
+        weights = "synthetic weights" if speeds[0]["synthetic"] else contexts[0]["model"]
+        title = f"{speeds[0]['device']}, {weights}."
+    figure.suptitle(f"{title} Shorter is better.".strip(), fontsize=10)
     figure.savefig(path, dpi=150)
 
 

@@ -20,7 +20,7 @@ from shoal.distributed.layers.plan import plan_pipeline
 from shoal.distributed.layers.startup import stage_devices
 from shoal.distributed.rank import check_cards
 from shoal.distributed.rendezvous import first_place, given_place
-from shoal.distributed.shards import shard
+from shoal.distributed.shards import check_divides, shard
 from shoal.distributed.split import Split, choose_split
 from shoal.engine.device import (
     choose_device,
@@ -181,26 +181,46 @@ def plan_rank(
 ) -> MemoryPlan:  # fmt: skip
     """The plan of one rank with this much RAM, and an idle card of `card` bytes or no card."""
 
-    def on_device(own: tuple[Checkpoint, DraftCheckpoint | None]) -> MemoryPlan:
-        limit = min(ram, ram if pinnable is None else pinnable) if card else None
-        return plan_memory(
-            *own, settings, gpu=bool(card), budget=card or ram, card=card, pinnable=limit, ram=ram
-        )
-
-    own = shard(model, drafter, 0, settings.gpus)
+    check_divides(model, drafter, settings.gpus)
     try:
-        plan = on_device(own)
+        plan = _plan_shard(model, drafter, settings, card, ram, pinnable)
     except ShoalError as error:
-        for ranks in range(settings.gpus + 1, model.spec.kv_heads + 1) if card else ():
-            with suppress(ShoalError):
-                on_device(shard(model, drafter, 0, ranks))
-                break
-        else:
+        whole = ram * settings.gpus, pinnable and pinnable * settings.gpus
+        if not (card and (advice := _more_cards(model, drafter, settings, card, *whole))):
             raise
-        raise type(error)(f"{error} It fits {ranks} such cards, with --gpus {ranks}.") from None
+        raise type(error)(f"{error} {advice}") from None
     if card:
         return with_host_cache(plan, settings, ram, pinnable)
     return with_host_cache(plan, settings, ram - plan.nbytes)
+
+
+def _plan_shard(
+    model: Checkpoint, drafter: DraftCheckpoint | None, settings: Settings, card: int | None,
+    ram: int, pinnable: int | None,
+) -> MemoryPlan:  # fmt: skip
+    limit = min(ram, ram if pinnable is None else pinnable) if card else None
+    return plan_memory(
+        *shard(model, drafter, 0, settings.gpus), settings, gpu=bool(card), budget=card or ram,
+        card=card, pinnable=limit, ram=ram,
+    )  # fmt: skip
+
+
+def _more_cards(
+    model: Checkpoint, drafter: DraftCheckpoint | None, settings: Settings, card: int, ram: int,
+    pinnable: int | None,
+) -> str | None:  # fmt: skip
+    """The fewest such cards that would do. More cards bring no more RAM, so they divide `ram`."""
+    for gpus in range(settings.gpus + 1, model.spec.kv_heads + 1):
+        more = replace(settings, gpus=gpus, vram=card)
+        advice = f"It fits {gpus} such cards, with --gpus {gpus}"
+        with suppress(ShoalError):
+            _plan_shard(model, drafter, more, card, ram // gpus, pinnable and pinnable // gpus)
+            return f"{advice}."
+        if settings.exchange == "auto":
+            with suppress(ShoalError):
+                plan_pipeline(model, drafter, more, [card] * gpus, ram, min(ram, pinnable or ram))
+                return f"{advice} --split layers."
+    return None
 
 
 def _cards(settings: Settings) -> list[int] | None:

@@ -37,7 +37,7 @@ def choose_split(
     if settings.gpus > len(model.spec.layers):
         return Split("tensor", "the model has fewer layers than there are cards")
     if cause := obstacle(model, drafter, settings.gpus):
-        return Split("layers", f"a tensor split over {settings.gpus} is impossible, as {cause}")
+        return Split("layers", f"{settings.gpus} cards cannot share its tensors, as {cause}")
     if _unequal(settings.vram_caps):
         return Split("layers", "the caps differ, and a tensor split would use only the smallest")
     if not (difference := cards and _difference(cards)):

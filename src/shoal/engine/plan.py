@@ -257,12 +257,14 @@ class _Planner:
         every, absent = self.sizes.expert_bytes(count), self.sizes.expert_bytes(count - slots)
         if absent > room:
             files = sum(tensor.nbytes for tensor in self._checkpoint.tensors.values())
-            fitting = (files - absent + room) * self._checkpoint.spec.ranks / self._share
+            ranks = self._checkpoint.spec.ranks
+            fitting = (files - absent + room) * ranks / self._share
+            each = f" for each of the {ranks} ranks" if ranks > 1 else ""
             raise DoesNotFitError(
                 f"The card holds {slots / count:.0%} of the experts of {self._checkpoint.name}. "
                 f"The rest need {(absent + plan.paged_bytes) / 2**30:.1f} GiB of pinned RAM, and "
-                f"{self._for_experts / 2**30:.1f} GiB can be had. Free some RAM (WSL2 pins far "
-                "less than Linux does), or choose a file of the model of at most "
+                f"{self._for_experts / 2**30:.1f} GiB can be had{each}. Free some RAM (WSL2 pins "
+                "far less than Linux does), or choose a file of the model of at most "
                 f"{fitting / 1e9:.1f} GB."
             )
         exclusive = every > room * _INCLUSIVE_RAM_SHARE or slots > count * _EXCLUSIVE_FROM

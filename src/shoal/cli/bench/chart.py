@@ -20,17 +20,25 @@ _CHART_ADVICE = (
 
 
 def chart(
-    files: Annotated[list[Path], typer.Argument(help="Reports saved by --json.")],
+    files: Annotated[
+        list[Path],
+        typer.Argument(default_factory=list, show_default=False, help="Reports saved by --json."),
+    ],
     charts: Annotated[Path, typer.Option(help="The PNG, SVG or PDF file to draw in.")],
     earlier: Annotated[
         Path | None, typer.Option(help="Peers' figures from an earlier run, as JSON.")
     ] = None,
+    title: Annotated[
+        str, typer.Option(help="Above a chart of peers. Default: the reports' card and weights.")
+    ] = "",
 ) -> None:
     """Draw saved reports, side by side."""
     reports.check_outputs(None, charts)
     saved = [_read_report(path) for path in files]
     kinds = {report["bench"] for report in saved}
-    peers = kinds == {"speed", "context"}
+    if not (saved or earlier):
+        raise ShoalError(f"There is nothing to draw. {_CHART_ADVICE}")
+    peers = kinds in ({"speed", "context"}, set())
     if not peers and (len(kinds) > 1 or "speed" in kinds or earlier):
         raise ShoalError(f"The reports are of {' and '.join(sorted(kinds))}. {_CHART_ADVICE}")
     try:
@@ -38,7 +46,7 @@ def chart(
             from shoal.bench.peers_chart import draw, read_earlier
 
             speeds, contexts = ([r for r in saved if r["bench"] == k] for k in ("speed", "context"))
-            draw(speeds, contexts, read_earlier(earlier) if earlier else [], charts)
+            draw(speeds, contexts, read_earlier(earlier) if earlier else [], charts, title)
         else:
             import_module(f"shoal.bench.{saved[0]['bench']}").draw(saved, charts)
     except (LookupError, TypeError, ValueError) as error:
