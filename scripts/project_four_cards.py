@@ -65,7 +65,7 @@ def main(given: argparse.Namespace) -> None:
     print(f"One rank alone reads {PROMPT:,} tokens in {alone_s:.0f} s ({at_worst_s:.0f}).\n")
 
     def line(fused: bool, link: str) -> list[str]:
-        cells = [f"{'Fused' if fused else 'NCCL'}, {BUSES[link]}"]
+        cells = [f"{'Host memory' if fused else 'NCCL'}, {BUSES[link]}"]
         for ms in given.plain_ms:
             cells.append(f"{1 / (ms / 1e3 + exchange_s(SPEC, None, 1, link, fused)):.0f}")
         for ms in given.round_ms:

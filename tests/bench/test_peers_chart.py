@@ -52,6 +52,15 @@ def test_earlier_figures_are_marked_and_give_way_to_this_runs(chart):
     assert not any(f"<!-- {text} -->" in drawn for text in ("9.87 ms", "0.0777 s", "0.666 s"))
 
 
+def test_the_manuals_figures_draw_without_a_report(chart):
+    results = json.loads((Path(__file__).parents[2] / "docs/peers.json").read_text())
+    drawn = chart([], results)
+    for result in results:
+        assert f"<!-- {result['step_ms']:.3g} ms -->" in drawn and result["engine"] in drawn
+    assert "from an earlier run" not in drawn
+    assert "none of shoal's" in chart([], [r for r in results if r["engine"] != "shoal"])
+
+
 def test_each_model_is_compared_on_the_kind_of_round_that_its_peers_ran(chart):
     ms = {"Through LLM: plain step": 4.01, "Plain step, greedy": 3.99, "Whole round, 8 rows": 11.1}
     ms["Through LLM: round of 8 rows, own drafts"] = 7.77

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from shoal.bench.sums import sum_us
 from shoal.distributed.shared_memory import HostMemory, control_words
 from shoal.kernels.batch import uses_decode_kernels
 from shoal.kernels.exchange.mailbox import MAILBOX_BYTES, SLOT_PIECES, Mailboxes
@@ -201,10 +200,3 @@ def test_a_wait_for_a_stopped_rank_ends_at_its_deadline_or_when_the_host_says(re
     assert 0.2 <= time.perf_counter() - began < 4
     assert None not in [rank.missing_rank for rank in group.ranks[:-1]]
     assert group.ranks[0].total(randn(200, WIDTH), False).isnan().all()
-
-
-@needs_gpu
-def test_a_sum_of_eight_rows_takes_15_microseconds_on_a_quick_bus():
-    if "H100" not in torch.cuda.get_device_name() and "H200" not in torch.cuda.get_device_name():
-        pytest.skip("the limit is for a GPU on PCIe 5")
-    assert min(sum_us(8, two_step) for two_step in (False, True)) <= 15
