@@ -40,12 +40,25 @@ def test_a_sequence_waits_for_a_slot():
     assert scheduler.admit() is sequences[3]
 
 
-def test_a_sequence_that_waits_for_pages_is_not_overtaken():
-    first, large, small = sequence_of(1, 5), sequence_of(1, 33), sequence_of(1, 2)
+def test_a_sequence_that_waits_for_pages_is_overtaken_only_by_short_prompts():
+    first, large, small = sequence_of(1, 5), sequence_of(1, 33), sequence_of(3, 4)
     scheduler = scheduler_with(first, large, small)
     assert scheduler.running == [first]
     scheduler.remove(first)
-    assert [scheduler.admit(), scheduler.admit(), scheduler.admit()] == [large, small, None]
+    assert [scheduler.admit(), read_a_chunk(scheduler), scheduler.admit()] == [large, small, None]
+
+
+def test_endless_short_prompts_do_not_starve_a_sequence_that_waits_for_pages():
+    first, large = sequence_of(1, 5), sequence_of(1, 33)
+    scheduler, passed = scheduler_with(first, large), []
+    for _ in range(20):
+        scheduler.waiting.append(sequence_of(1, 2))
+        if sequence := scheduler.admit():
+            passed.append(sequence)
+            scheduler.remove(sequence)
+    assert len(passed) == 8 and large not in passed
+    scheduler.remove(first)
+    assert scheduler.admit() is large
 
 
 def test_chunks_end_on_the_grid_and_leave_the_last_token_to_the_first_round():
@@ -112,6 +125,18 @@ def test_endless_short_prompts_starve_neither_the_prompt_being_read_nor_the_next
     assert max(after - before for before, after in pairwise(own)) == passing + 1
 
 
+def test_a_batch_searches_the_cache_a_few_times_a_prompt_and_a_short_newcomer_still_passes():
+    scheduler, searches = roomy_scheduler(*prompts_with(*[40] * 200)), []
+    find = scheduler._find
+    scheduler._find = lambda sequence: searches.append(sequence) or find(sequence)
+    for step in range(201):
+        scheduler.waiting += prompts_with(8) if step == 5 else []
+        sequence = read_a_chunk(scheduler)
+        assert (len(sequence.tokens) == 9) == (step == 5)
+        scheduler.remove(sequence)
+    assert not scheduler.waiting and len(searches) <= 3 * 201
+
+
 def drafts_allowed(*sequences):
     return [len(sequence.drafts) for sequence in scheduler_with(*sequences).next_round()]
 
@@ -143,7 +168,8 @@ def test_every_sequence_ends_and_no_page_or_slot_is_shared_or_lost(random):
             if not (admitted := scheduler.admit()):
                 break
             assert all(length(admitted) < length(s) for s in passed[:1])
-            assert passed or admitted is queue[0]
+            assert passed or admitted is queue[0] or length(admitted) == 0
+            assert queue[0].times_passed <= 8
             assert scheduler.running[-1 - len(passed) :] == [admitted, *passed]
             assert list(scheduler.waiting) == [s for s in queue if s is not admitted]
 

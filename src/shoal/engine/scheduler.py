@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
+from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from shoal.config import SamplingParams
@@ -23,6 +24,8 @@ SAVE_EVERY_CHUNKS = 2  # bounds what an edit in the middle of a conversation rec
 # is saved after prefill stops before them.
 REWRITTEN_TOKENS = 8
 _SHORT_PER_CHUNK = 8  # a short prompt has at most this fraction of a chunk left to read
+_ENDS = 32  # of the queue's oldest, and of its newest, that may pass; so a batch takes linear time
+_MAX_PASSES = 8  # of a prompt that waits for memory, since each may delay it by a reply
 
 
 @dataclass(eq=False)
@@ -42,6 +45,8 @@ class SequenceState:
     parked: bool = False  # preempted: it keeps its slot, but its pages may move to host RAM
     saved: int = 0  # tokens in the last prefix that it took from the cache or gave to it
     unchecked: bool = False  # its last chunk is launched, and may yet turn out to hold a NaN
+    unread: int | None = None  # while it waits: its tokens past the prefix that was last found
+    times_passed: int = 0  # while it waited for memory at the head of the queue
     started_at: float = 0.0
     disk_s: float = 0.0  # spent waiting for its prefix to be read from disk
 
@@ -91,9 +96,10 @@ class Scheduler:
 
     Prompts are prefilled one at a time, since the next may reuse this one's pages. That is how the
     choices of a request with `n` above 1 share their prompt. But between chunks, a waiting prompt
-    of a lesser `_Length` goes first, from anywhere in the queue, and then counts as the older.
-    Once those that passed add up to a chunk, the prompt that they passed reads one of its own. When
-    no prompt is being read, the head of the queue is next. So long prompts do not starve either.
+    of a lesser `_Length` goes first, and then counts as the older. Once those that passed add up
+    to a chunk, the prompt that they passed reads one of its own. When no prompt is being read, the
+    head of the queue is next, and while that waits for memory only a few short ones pass it. So
+    long prompts do not starve either.
     """
 
     def __init__(self, limits: Limits, storage: Storage) -> None:
@@ -104,14 +110,14 @@ class Scheduler:
         self.pages = self.prefixes.pages
         self.disk: DiskTier | None = None
         self._free_slots = list(reversed(range(limits.slots)))
-        self._pool_is_short = False  # if so, nothing is admitted until a sequence leaves
+        self._pool_is_short = False  # if so, the head of the queue waits until a sequence leaves
         self._mid_chunk: SequenceState | None = None  # its chunk has begun, and not yet ended
         self._passed_tokens = 0  # of the prompts that went first, since the one they passed moved
         self._has_new_tokens = False  # a round has been read since the last `next_chunk`
 
     def admit(self) -> SequenceState | None:
         """Start a waiting sequence, if there is room, from the longest cached prefix."""
-        if not self.waiting or not self._free_slots or self._pool_is_short:
+        if not self.waiting or not self._free_slots or any(s.parked for s in self.running):
             return None
         prefilling = self._prefilling()
         chosen = self._next_to_pass(prefilling) if prefilling else self._next_in_order()
@@ -236,8 +242,8 @@ class Scheduler:
     def _next_in_order(self) -> tuple[SequenceState, Match] | None:
         """The head of the queue, unless it must wait for memory or for the disk."""
         sequence = self.waiting[0]
-        if not self._can_hold(sequence):
-            return None
+        if self._pool_is_short or not self._can_hold(sequence):
+            return self._next_to_pass_head()
         if self.disk and self._reuses(sequence):
             drafter = sequence.proposer.uses_drafter
             sequence.unshare()  # the tier tells searches apart by their lists
@@ -248,9 +254,20 @@ class Scheduler:
             return None
         if self._pages_needed(sequence, match.pages) > self.pages.room:
             self._pool_is_short = True
-            return None
+            return self._next_to_pass_head()
         self._passed_tokens = 0
         return sequence, match
+
+    def _next_to_pass_head(self) -> tuple[SequenceState, Match] | None:
+        """A prompt that is short even without the cache. This runs at every round's end."""
+        head = self.waiting[0]
+        for sequence in self._may_pass() if head.times_passed < _MAX_PASSES else ():
+            short = self._length(len(sequence.tokens) - 1) == _Length.SHORT
+            fits = short and self._pages_needed(sequence, ()) <= self.pages.room
+            if fits and self._can_hold(sequence):
+                head.times_passed += 1
+                return sequence, self._find(sequence)
+        return None
 
     def _next_to_pass(self, prefilling: list[SequenceState]) -> tuple[SequenceState, Match] | None:
         """The earliest of the shortest that may go before `prefilling`, with room for them all."""
@@ -259,17 +276,28 @@ class Scheduler:
             return None
         room = self.pages.room - sum(self._pages_needed(s, s.pages) for s in prefilling)
         chosen, tokens = None, len(prefilling[0].tokens) - 1 - prefilling[0].cached
-        for sequence in filter(self._can_hold, self.waiting):
+        for sequence in self._may_pass():
             if self._length(tokens) == _Length.SHORT:
                 break
+            # A search compares it with every cached prefix, so only the head's is repeated.
+            known = None if sequence is self.waiting[0] else sequence.unread
+            too_long = known is not None and self._length(known) >= self._length(tokens)
+            if too_long or not self._can_hold(sequence):
+                continue
             match = self._find(sequence)
             unread = len(sequence.tokens) - 1 - len(match.pages) * self.limits.page_tokens
+            sequence.unread = unread
             shorter = self._length(unread) < self._length(tokens)
             if shorter and self._pages_needed(sequence, match.pages) <= room:
                 chosen, tokens = (sequence, match), unread
         if chosen:  # a pass over a few tokens takes about as long as one over any short prompt
             self._passed_tokens += max(tokens, chunk // _SHORT_PER_CHUNK)
         return chosen
+
+    def _may_pass(self) -> list[SequenceState]:
+        """Both ends of the queue, in order. Each request is at one of them when it arrives."""
+        newest = islice(reversed(self.waiting), max(min(len(self.waiting) - _ENDS, _ENDS), 0))
+        return [*islice(self.waiting, _ENDS), *reversed([*newest])]
 
     def _length(self, unread_tokens: int) -> _Length:
         if unread_tokens > self.limits.chunk_tokens:
