@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from shoal.server import app, limits
 from tests.shared_data import TINY_PAIR
 
 
@@ -22,3 +23,14 @@ def test_its_modules_still_run_as_commands(monkeypatch, capsys, module):
     with pytest.raises(SystemExit) as ended:
         runpy.run_module(module, run_name="__main__")
     assert not ended.value.code and "usage" in capsys.readouterr().out.lower()
+
+
+def test_a_program_that_embeds_the_server_finds_its_functions(monkeypatch):
+    assert limits.checked_json(b'["a"]') == b'["a"]'
+    assert limits.well_formed("a\ud83d") == "a\ufffd"
+    server, calls = app.Server(None), []
+    monkeypatch.setattr(app, "_prepare_process", lambda: None)
+    monkeypatch.setattr(app, "on_stop_signal", calls.append)
+    monkeypatch.setattr(server, "run", calls.append)
+    server.run_until_signalled("listener")
+    assert calls == [server.handle_exit, ["listener"]]

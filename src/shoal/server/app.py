@@ -118,6 +118,11 @@ class Server(uvicorn.Server):
         self._on_ready = on_ready
         self._listening = threading.Event()
 
+    def run_until_signalled(self, listener: socket.socket) -> None:
+        _prepare_process()
+        on_stop_signal(self.handle_exit)
+        self.run([listener])
+
     def load_and_run(
         self, listener: socket.socket, loading: AbstractContextManager[Service]
     ) -> None:

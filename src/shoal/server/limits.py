@@ -70,6 +70,12 @@ def parse_json(document: bytes, what: str = "The body") -> Any:
     return value
 
 
+def checked_json(body: bytes) -> bytes:
+    """`body` once `parse_json` has accepted it, for a caller that will parse it again."""
+    parse_json(body)
+    return _without_lone_surrogates(body)
+
+
 def check_json_size(documents: Iterable[bytes]) -> None:
     """Refuse JSON that has too many values in all, by counting its punctuation before parsing."""
     strings = containers = values = 0
@@ -92,6 +98,11 @@ def too_nested(value: Any) -> bool:
             return False
         level = [child for c in containers for child in (c.values() if type(c) is dict else c)]
     return True
+
+
+def well_formed(text: str) -> str:
+    """`text` with U+FFFD for each half of a surrogate pair that stands alone."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _without_lone_surrogates(document: bytes) -> bytes:

@@ -28,13 +28,13 @@ _THINK_TAG = re.compile(f"({THINK_OPEN}|{THINK_CLOSE})")
 class ChatTemplate:
     """The checkpoint's chat template, or ours where a Laguna checkpoint has none.
 
-    `source` replaces either. It is rendered in a child process, and any thread may ask for that.
+    It is rendered in a child process, and any thread may ask for that.
     """
 
-    def __init__(self, tokenizer: Tokenizer, architecture: str, source: str | None = None) -> None:
+    def __init__(self, tokenizer: Tokenizer, architecture: str) -> None:
         self._tokenizer = tokenizer
         self._children = Isolated()
-        self.source = tokenizer.config.chat_template if source is None else source
+        self.source = tokenizer.config.chat_template
         if self.source is None and architecture == "laguna":
             self.source = resources.files("shoal.text").joinpath("laguna.jinja").read_text("utf-8")
         self.tool_format = choose_format(self.source or "", tokenizer.control_ids)
