@@ -24,7 +24,7 @@ SAVE_EVERY_CHUNKS = 2  # bounds what an edit in the middle of a conversation rec
 # is saved after prefill stops before them.
 REWRITTEN_TOKENS = 8
 _SHORT_PER_CHUNK = 8  # a short prompt has at most this fraction of a chunk left to read
-_ENDS = 32  # of the queue's oldest, and of its newest, that may pass; so a batch takes linear time
+_ENDS = 64  # of the queue's oldest, and of its newest, that may pass; so a batch takes linear time
 _MAX_PASSES = 8  # of a prompt that waits for memory, since each may delay it by a reply
 
 
