@@ -158,12 +158,13 @@ def test_only_several_cards_pay_for_a_link():
 
     assert projected(1) == {"": 2}
     # Fused, each of four sums waits once and moves four shares of 2,000 bytes. NCCL has the logits.
+    # Rank 0's call takes 0.2 ms to reach the others.
     assert projected(4) == pytest.approx(
         {
-            "quick": 2 + 0.1 + 0.003,
-            "slow": 2 + 0.25 + 0.0072,
-            "fused, quick": 2 + 4 * (0.010 + 0.008 / 17) + 0.02 + 0.001,
-            "fused, slow": 2 + 4 * (0.015 + 0.008 / 8) + 0.05 + 0.0024,
+            "quick": 2.2 + 0.1 + 0.003,
+            "slow": 2.2 + 0.25 + 0.0072,
+            "fused, quick": 2.2 + 4 * (0.010 + 0.008 / 17) + 0.02 + 0.001,
+            "fused, slow": 2.2 + 4 * (0.015 + 0.008 / 8) + 0.05 + 0.0024,
         }
     )
 

@@ -20,6 +20,7 @@ _PCIE_5 = 50e9
 LINKS = {"quick": (20e-6, 12e9), "slow": (50e-6, 5e9)}
 # The same links for a fused sum: one wait, and the bytes a second of a kernel on PCIe 4 x16 and x8.
 FUSED_LINKS = {"quick": (10e-6, 17e9), "slow": (15e-6, 8e9)}
+_CALL_S = 0.2e-3  # for rank 0's call of a round to reach the other ranks
 _TURN_BYTES = 2**20  # of a share, that a mailbox holds at once
 
 ASSUMPTIONS = (
@@ -34,7 +35,7 @@ _WITH_RANKS = (
     "Cards exchange over PCIe without peer access, and compute nothing meanwhile. A collective "
     "takes 20 us and its bytes at 12 GB/s on the quick link, and 50 us and 5 GB/s on the slow one. "
     "A fused sum takes 10 us a wait and 17 GB/s, or 15 us and 8 GB/s, and sends and receives by "
-    "turns."
+    "turns. The other ranks start each round 0.2 ms after rank 0."
 )
 
 
@@ -74,7 +75,7 @@ def exchange_s(
     (collectives, received), (latency, rate) = exchanged(target, drafter, rows), LINKS[link]
     sums = collectives - len(_passes(target, drafter, rows))
     saved = sum_s(target, rows, link, False) - sum_s(target, rows, link, fused)
-    return collectives * latency + received / rate - sums * saved
+    return _CALL_S + collectives * latency + received / rate - sums * saved
 
 
 def _passes(target: ModelSpec, drafter: ModelSpec | None, rows: int) -> list[ModelSpec]:
