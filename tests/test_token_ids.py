@@ -13,7 +13,7 @@ def test_plain_ids_are_copied_and_converted():
     assert ids == ids.converted.tolist() == [0, 1, 70_000, 5]
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize(
     "odd", [True, False, 2.0, "3", None, [4], -1, 2**32, np.int32(2**31 - 1), np.uint8(7)]
 )

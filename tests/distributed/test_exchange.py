@@ -84,6 +84,7 @@ def test_start_up_tests_the_routes_unless_nccl_is_named(model, monkeypatch, exch
 
     for name, stand_in in {"device_count": lambda: 2, "set_device": lambda _: None}.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
+    monkeypatch.setattr("shoal.distributed.rank.arithmetic_of", lambda _: "GeForce sm_86")
     backends, chosen = [], []
     monkeypatch.setattr(dist, "init_process_group", lambda name, **_: backends.append(name))
     monkeypatch.setattr(Communicator, "adds_up", lambda *_: True)

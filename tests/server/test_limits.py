@@ -16,6 +16,7 @@ from shoal import client
 from shoal.server import limits, reading
 from shoal.server.chat_body import ChatBody
 from shoal.server.completions import CompletionsBody
+from shoal.server.guard import Guard
 from shoal.server.messages_body import MessagesBody
 from shoal.server.responses_body import ResponsesBody
 from shoal.text import template
@@ -184,9 +185,13 @@ def test_a_body_has_a_deadline(talker, monkeypatch):
 
 
 def test_the_oldest_stalled_upload_gives_up_its_memory_to_a_whole_request(talker, monkeypatch):
+    guards, admit = [], Guard._admit
+    monkeypatch.setattr(Guard, "_admit", lambda own, *rest: guards.append(own) or admit(own, *rest))
+    talker.http.get("/health")
+    wait_until(lambda: guards[0]._held_bytes == 0)  # earlier tests' requests have ended
     monkeypatch.setattr(limits, "MAX_HELD_BYTES", 1000)
     with send_raw(talker.port, upload(CHAT, 2000) + " " * 980) as stalled:
-        talker.http.get("/health")  # by now the upload has been read
+        wait_until(lambda: guards[0]._held_bytes > 980)
         assert talker.ask(CHAT, False, messages=HI).text == ANSWER
         assert stalled.recv(12) == b"HTTP/1.1 408"
 

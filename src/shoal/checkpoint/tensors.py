@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,8 +56,9 @@ class StoredTensor:
     def select(self, first_row: int, rows: int) -> StoredTensor:
         """A matrix of some of the rows."""
         blocks, (_, apart, own) = self.shape[-1] // self.encoding.block_weights, self._block_fields
-        extents = _span(self.extents, first_row * blocks * own, rows * blocks * own)
-        scales = _span(self.scales, first_row * blocks * apart, rows * blocks * apart)
+        starts, scale_starts = self._starts
+        extents = _span(self.extents, starts, first_row * blocks * own, rows * blocks * own)
+        scales = _span(self.scales, scale_starts, first_row * blocks * apart, rows * blocks * apart)
         global_scales, start = [], -first_row
         for extent, count in self.global_scales:
             if (kept := min(start + count, rows) - max(start, 0)) > 0:
@@ -84,6 +88,11 @@ class StoredTensor:
             each_row = stored("global", extents).repeat(rows)
             blocks["global"] = each_row.repeat(len(blocks) // self.rows)
 
+    @cached_property
+    def _starts(self) -> list[list[int]]:
+        """The bytes before each of `extents`, and of `scales`. There may be one for each expert."""
+        return [[0, *accumulate(e.nbytes for e in each)] for each in (self.extents, self.scales)]
+
     @property
     def _block_fields(self) -> tuple[int, int, int]:
         """A block's bytes that come from `global_scales`, from `scales` and from `extents`."""
@@ -103,14 +112,17 @@ def stacked(tensors: Sequence[StoredTensor], shape: tuple[int, ...]) -> StoredTe
     return replace(tensors[0], shape=shape, extents=extents, scales=scales, global_scales=runs)
 
 
-def _span(extents: Sequence[Extent], skip: int, wanted: int) -> tuple[Extent, ...]:
-    kept = []
-    for path, offset, nbytes in extents:
-        taken = min(nbytes - skip, wanted)
-        if taken > 0:
-            kept.append(Extent(path, offset + skip, taken))
-            wanted -= taken
-        skip = max(skip - nbytes, 0)
+def _span(
+    extents: Sequence[Extent], starts: Sequence[int], begin: int, nbytes: int
+) -> tuple[Extent, ...]:
+    kept, end = [], begin + nbytes
+    for i in range(bisect_right(starts, begin) - 1, len(extents)):
+        if starts[i] >= end:
+            break
+        first, last = max(begin, starts[i]), min(end, starts[i + 1])
+        if first < last:
+            path, offset, _ = extents[i]
+            kept.append(Extent(path, offset + first - starts[i], last - first))
     return tuple(kept)
 
 
