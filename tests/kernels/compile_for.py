@@ -3,16 +3,19 @@
     python -m tests.kernels.compile_for 86 [all]
 
 It takes Laguna XS at Q4_K_M, and a round's gemm in every encoding. `all` adds prefill's, the
-other models and the tuner's other launch shapes, whose source is the same on every card.
+other models and the tuner's other launch shapes, whose source is the same on every card. Those
+hundreds of further gemms are compiled without optimisation, which takes 40% as long.
 
 It needs a process of its own, since a process with Triton's interpreter on cannot compile.
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -20,6 +23,7 @@ from types import SimpleNamespace
 
 import torch
 import triton
+from cuda.bindings.nvrtc import nvrtcVersion
 from triton.backends.compiler import GPUTarget
 
 from shoal.checkpoint.shapes import draft_shapes, model_shapes
@@ -59,6 +63,7 @@ from shoal.quant.encoding import Encoding
 from shoal.quant.matrix import Matrix
 
 META, AUTO = torch.device("meta"), Settings().attended
+UNOPTIMISED = [b"--Ofast-compile=max"] if nvrtcVersion()[1:] >= (12, 9) else []
 HALF, WHOLE = Rope((1.0,) * 32), Rope((1.0,) * 64)
 
 
@@ -153,10 +158,10 @@ def models():
     yield xs[0], None, q5_k_with_f16_attention, None, KVConfig(16, AUTO)
 
 
-def fixed_bytes(kernel, arch):
+def fixed_bytes(kernel, arch, options):
     """Of shared memory, which a kernel declares for itself."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        Path(file.name).write_bytes(nvrtc.cubin(kernel, arch))
+        Path(file.name).write_bytes(nvrtc.cubin(kernel, arch, *options))
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return int(re.search(r"SHARED:(\d+)", usage)[1])
@@ -187,13 +192,7 @@ def launch_sums():
         mailboxes.total(stream, two_step)
 
 
-def main(arch, everything):
-    card = SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", arch, 32),
-        get_current_device=lambda: 0,
-        get_current_stream=lambda _: 0,
-    )
-    triton.runtime.driver.set_active(card)
+def all_launches(everything):
     noted, gemms = [], []
     for spec, draft, encoding, draft_encoding, policy in islice(
         models(), None if everything else 2
@@ -218,13 +217,30 @@ def main(arch, everything):
         for problem, gemm in shapes.items():
             for shape in candidates(problem) if everything and is_large(gemm) else ():
                 launch_gemm(gemm, shape)
+    return noted + others
 
-    for kernel in compile_ahead(noted + others, silent):
+
+def main(arch, everything):
+    card = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", arch, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+    )
+    triton.runtime.driver.set_active(card)
+    usual = all_launches(everything=False)
+    noted = all_launches(everything=True) if everything else usual
+    cuda = [each for each in noted if isinstance(each.kernel, nvrtc.Kernel)]
+    in_triton = [each for each in noted if not isinstance(each.kernel, nvrtc.Kernel)]
+    for kernel in compile_ahead(in_triton, silent):
         print(json.dumps({"kernel": kernel.name, "shared_bytes": kernel.metadata.shared}))
-    cuda = [each for each in noted + others if isinstance(each.kernel, nvrtc.Kernel)]
+
+    kernels = {each.kernel for each in cuda}
+    further = {k for k in kernels if k.name.endswith("_gemm")} - {each.kernel for each in usual}
+    with ThreadPoolExecutor(min(16, os.cpu_count())) as pool:
+        sizes = pool.map(lambda k: fixed_bytes(k, arch, UNOPTIMISED * (k in further)), kernels)
+        fixed = dict(zip(kernels, sizes, strict=True))
     for kernel, asked in {(e.kernel, e.options.get("shared_bytes", 0)) for e in cuda}:
-        nbytes = asked + fixed_bytes(kernel, arch)
-        print(json.dumps({"kernel": kernel.name, "shared_bytes": nbytes}))
+        print(json.dumps({"kernel": kernel.name, "shared_bytes": asked + fixed[kernel]}))
 
 
 if __name__ == "__main__":

@@ -59,13 +59,13 @@ def overlaps(arch: int) -> bool:
     return _OVERLAP_ASKED and arch >= 90
 
 
-def cubin(kernel: Kernel, arch: int) -> bytes:
+def cubin(kernel: Kernel, arch: int, *more_options: bytes) -> bytes:
     """The kernel's machine code. It is compiled once, and then kept in Triton's cache folder."""
     from cuda.bindings import nvrtc
 
     source = kernel.source.encode()
     options = [f"-arch=sm_{arch}".encode(), b"-std=c++17", b"-default-device"]
-    options += [b"-DOVERLAPS=%d" % overlaps(arch)]
+    options += [b"-DOVERLAPS=%d" % overlaps(arch), *more_options]
     names, headers = zip(*_headers().items(), strict=True)
     key = hashlib.sha256(repr((source, headers, options, nvrtc.nvrtcVersion())).encode())
     folder, file = get_cache_manager(key.hexdigest()), f"{kernel.name}.cubin"
