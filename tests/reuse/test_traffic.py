@@ -8,7 +8,7 @@ import pytest
 from shoal.engine.scheduler import SequenceState
 from shoal.kv.prefix.index import MAX_PREFIXES, Prefix
 from shoal.kv.prefix.pages import Page
-from tests.engine.support import generate, random_tokens
+from tests.engine.support import generate, random_tokens, request_for
 from tests.reuse.fake_runner import fake_engine, reply_to
 from tests.reuse.traffic import assert_nothing_leaked, run_traffic
 
@@ -28,6 +28,35 @@ def test_2000_requests_with_cancellations_get_the_right_tokens_and_leave_only_th
     assert after[SequenceState] <= before[SequenceState]
     assert after[Page] - before[Page] <= 16 + 40 and after[Prefix] - before[Prefix] <= 40
     assert_nothing_leaked(engine)
+
+
+def test_a_short_prompt_passes_one_that_waits_for_the_pool_and_is_sought_once():
+    engine = fake_engine(physical_pages=16, host_blocks=200)
+    first, second = (request_for(random_tokens(600, i), max_tokens=300) for i in range(2))
+    engine.submit(first)
+    engine.submit(second)
+    scheduler, scans = engine._scheduler, []
+    while first.stats.rounds < 3:
+        engine.step()
+    may_pass = scheduler._may_pass
+    scheduler._may_pass = lambda: scans.append(1) or may_pass()
+    for _ in range(5):
+        engine.step()
+    assert scheduler._pool_is_short and not scans
+    engine.submit(short := request_for([1, 2, 3], max_tokens=2))
+    for _ in range(4):
+        engine.step()
+    assert short.stats.rounds and not second.stats.prefilled_tokens
+
+
+def test_a_prompt_passes_once_the_cache_has_most_of_it():
+    engine, prompts = fake_engine(physical_pages=64, host_blocks=200), [1, 2, 3, 1]
+    requests = [request_for(random_tokens(600, i), max_tokens=50, reuse=True) for i in prompts]
+    for request in requests:
+        engine.submit(request)
+    while not requests[-1].stats.rounds:
+        engine.step()
+    assert not requests[1].stats.rounds
 
 
 def test_prompts_that_pass_paused_and_parked_ones_all_end_with_the_right_tokens():

@@ -113,6 +113,8 @@ class Scheduler:
         self._pool_is_short = False  # if so, the head of the queue waits until a sequence leaves
         self._mid_chunk: SequenceState | None = None  # its chunk has begun, and not yet ended
         self._passed_tokens = 0  # of the prompts that went first, since the one they passed moved
+        # The queue's newest when none could pass its head. None can until one comes or goes.
+        self._tried_up_to: SequenceState | None = None
         self._has_new_tokens = False  # a round has been read since the last `next_chunk`
 
     def admit(self) -> SequenceState | None:
@@ -144,7 +146,7 @@ class Scheduler:
 
     def remove(self, sequence: SequenceState, cacheable: bool = True) -> None:
         """Free its slot and pages. Its tokens stay cached, unless a fault may have spoilt them."""
-        self._pool_is_short = False
+        self._pool_is_short, self._tried_up_to = False, None
         if sequence is self._mid_chunk:
             self._mid_chunk = None
         if self.disk:
@@ -259,14 +261,17 @@ class Scheduler:
         return sequence, match
 
     def _next_to_pass_head(self) -> tuple[SequenceState, Match] | None:
-        """A prompt that is short even without the cache. This runs at every round's end."""
+        """A prompt that is short even without the cache."""
         head = self.waiting[0]
-        for sequence in self._may_pass() if head.times_passed < _MAX_PASSES else ():
+        if head.times_passed >= _MAX_PASSES or self._tried_up_to is self.waiting[-1]:
+            return None
+        for sequence in self._may_pass():
             short = self._length(len(sequence.tokens) - 1) == _Length.SHORT
             fits = short and self._pages_needed(sequence, ()) <= self.pages.room
             if fits and self._can_hold(sequence):
                 head.times_passed += 1
                 return sequence, self._find(sequence)
+        self._tried_up_to = self.waiting[-1]
         return None
 
     def _next_to_pass(self, prefilling: list[SequenceState]) -> tuple[SequenceState, Match] | None:
@@ -383,6 +388,10 @@ class Scheduler:
         if pages * self.limits.page_tokens <= sequence.saved or not self._reuses(sequence):
             return None
         sequence.saved = pages * self.limits.page_tokens
+        last_page = slice(sequence.saved - self.limits.page_tokens, sequence.saved)
+        for other in self._may_pass():  # one that continues this prefix has less to read now
+            if other.unread and other.tokens[last_page] == sequence.tokens[last_page]:
+                other.unread = None
         drafter, whole = sequence.proposer.uses_drafter, sequence.pages[:pages]
         return self.prefixes.add(sequence.tokens, whole, sequence.slot, drafter, is_finite)
 
