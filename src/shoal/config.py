@@ -97,7 +97,7 @@ class Settings:
         "auto", "GPU memory for routed experts; the rest are in RAM. auto: all that the KV leaves."
     )
     split: str = _setting(
-        "auto", "With --gpus: tensor, layers, or auto (tensor where it can be, else layers)."
+        "auto", "With --gpus: tensor, layers, or auto (tensor on like cards, else layers)."
     )
 
     def __post_init__(self) -> None:

@@ -55,9 +55,10 @@ def test_too_few_cards_are_refused_before_the_download(hub, two_cards, gpus, wor
 
 
 def test_a_local_model_that_outweighs_the_card_is_told_of_more_cards(model, two_cards, monkeypatch):
-    def weights_alone(own, *_, budget, **__):
+    def weights_alone(own, drafter, settings, *, budget, **_):
         if sum(tensor.nbytes for tensor in own.tensors.values()) > budget:
             raise ShoalError("It is too large.")
+        return plan_memory(own, drafter, settings, gpu=True, budget=2**40)
 
     monkeypatch.setattr(fitting, "plan_memory", weights_alone)
     whole = sum(tensor.nbytes for tensor in open_model(model).tensors.values())

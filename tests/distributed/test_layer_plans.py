@@ -4,6 +4,7 @@ import json
 import re
 from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,13 +12,15 @@ import torch
 from shoal.checkpoint.shapes import model_shapes
 from shoal.cli import main
 from shoal.config import Settings
-from shoal.distributed import fitting, split
+from shoal.distributed import fitting
 from shoal.distributed.layers import startup
 from shoal.distributed.layers.plan import _balanced
 from shoal.engine import device
 from shoal.engine.plan import DoesNotFitError
 from shoal.engine.sizes import CUDA_CONTEXT_BYTES
 from shoal.errors import ShoalError
+from shoal.kv.disk.entries import Entry
+from shoal.kv.disk.folder import CacheFolder
 from shoal.models.opening import open_model
 from shoal.quant.encoding import Encoding
 from shoal.synthetic import laguna
@@ -203,12 +206,24 @@ def test_a_second_smaller_card_never_makes_the_plan_worse(xs, plan, install, car
 def test_auto_keeps_the_tensor_split_whose_conversations_are_on_disk(xs, plan, install, tmp_path):
     install("3090 3070")
     flags = f"--gpus 2 --context 32k --ram 32GiB --json --cache-dir {tmp_path}"
-    split.rank_folder(tmp_path, 0, 4).mkdir()
-    assert plan(xs, flags)["split"] == "layers"
-    (tmp_path / "rank-0-of-2").mkdir()
+    folder = CacheFolder(tmp_path / "rank-0-of-2", GIB)
+    assert plan(xs, flags)["split"] == "layers"  # a start that saved nothing
+    (folder.path / Entry(1, bytes(16)).name).touch()
     report = plan(xs, flags)
     assert report["split"] == "tensor" and report["budget_bytes"] <= 8 * GIB
     assert plan(xs, f"{flags} --expert-cache 99GiB")["split"] == "layers"  # it would not fit
+
+
+def test_auto_takes_the_tensor_split_if_only_that_fits(xs, plan, install, monkeypatch):
+    install("3090 3060")
+    monkeypatch.setattr(fitting, "plan_pipeline", Mock(side_effect=DoesNotFitError("No room.")))
+    assert plan(xs, "--gpus 2 --context 32k --ram 32GiB --json")["split"] == "tensor"
+
+
+def test_no_cards_are_advised_whose_ranks_would_lack_their_cache_ram(s, plan):
+    flags = "--vram 23.5GiB --gpus 2 --ram 4GiB --cache-ram 2GiB"
+    advised = re.search(r"such cards, with (.*)\.$", " ".join(plan(s, flags, code=1).split()))[1]
+    assert "--split layers" in advised and plan(s, f"{flags} {advised} --json")["fits"]
 
 
 @pytest.mark.parametrize(

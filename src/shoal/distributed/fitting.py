@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from itertools import product
 
 import torch
 
@@ -148,10 +148,28 @@ def split_for(
     cards: Sequence[int] | None, ram: int, pinnable: int | None,
 ) -> Split:  # fmt: skip
     """How to split a model over idle `cards` of these sizes, on a host with this much RAM."""
-    ranks, smallest = settings.gpus, min(cards) if cards else None
-    shares = ram // ranks, pinnable and pinnable // ranks
-    planned = partial(plan_rank, model, drafter, settings, smallest, *shares)
-    return choose_split(model, drafter, settings, cards, planned)
+
+    def fits(kind: str) -> bool:
+        assert cards
+        return _fits(kind, model, drafter, settings, cards, ram, pinnable)
+
+    return choose_split(model, drafter, settings, cards, fits)
+
+
+def _fits(
+    kind: str, model: Checkpoint, drafter: DraftCheckpoint | None, settings: Settings,
+    cards: Sequence[int], ram: int, pinnable: int | None,
+) -> bool:  # fmt: skip
+    """Whether this kind of split has a plan. `ram` and `pinnable` are the whole host's."""
+    try:
+        if kind == "layers":
+            plan_pipeline(model, drafter, settings, cards, ram, min(ram, pinnable or ram))
+        else:
+            shares = ram // len(cards), pinnable and pinnable // len(cards)
+            _plan_shard(model, drafter, settings, min(cards), *shares)
+    except ShoalError:
+        return False
+    return True
 
 
 def optional_drafter(
@@ -183,15 +201,12 @@ def plan_rank(
 
     check_divides(model, drafter, settings.gpus)
     try:
-        plan = _plan_shard(model, drafter, settings, card, ram, pinnable)
+        return _plan_shard(model, drafter, settings, card, ram, pinnable)
     except ShoalError as error:
         whole = ram * settings.gpus, pinnable and pinnable * settings.gpus
         if not (card and (advice := _more_cards(model, drafter, settings, card, *whole))):
             raise
         raise type(error)(f"{error} {advice}") from None
-    if card:
-        return with_host_cache(plan, settings, ram, pinnable)
-    return with_host_cache(plan, settings, ram - plan.nbytes)
 
 
 def _plan_shard(
@@ -199,10 +214,13 @@ def _plan_shard(
     ram: int, pinnable: int | None,
 ) -> MemoryPlan:  # fmt: skip
     limit = min(ram, ram if pinnable is None else pinnable) if card else None
-    return plan_memory(
+    plan = plan_memory(
         *shard(model, drafter, 0, settings.gpus), settings, gpu=bool(card), budget=card or ram,
         card=card, pinnable=limit, ram=ram,
     )  # fmt: skip
+    if card:
+        return with_host_cache(plan, settings, ram, pinnable)
+    return with_host_cache(plan, settings, ram - plan.nbytes)
 
 
 def _more_cards(
@@ -210,16 +228,13 @@ def _more_cards(
     pinnable: int | None,
 ) -> str | None:  # fmt: skip
     """The fewest such cards that would do. More cards bring no more RAM, so they divide `ram`."""
-    for gpus in range(settings.gpus + 1, model.spec.kv_heads + 1):
+    flags = {"tensor": ""}
+    if settings.exchange == "auto" and not given_place(settings.gpus):
+        flags["layers"] = " --split layers"
+    for gpus, kind in product(range(settings.gpus + 1, model.spec.kv_heads + 1), flags):
         more = replace(settings, gpus=gpus, vram=card)
-        advice = f"It fits {gpus} such cards, with --gpus {gpus}"
-        with suppress(ShoalError):
-            _plan_shard(model, drafter, more, card, ram // gpus, pinnable and pinnable // gpus)
-            return f"{advice}."
-        if settings.exchange == "auto":
-            with suppress(ShoalError):
-                plan_pipeline(model, drafter, more, [card] * gpus, ram, min(ram, pinnable or ram))
-                return f"{advice} --split layers."
+        if _fits(kind, model, drafter, more, [card] * gpus, ram, pinnable):
+            return f"It fits {gpus} such cards, with --gpus {gpus}{flags[kind]}."
     return None
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +11,6 @@ from shoal.config import Settings
 from shoal.distributed.rendezvous import given_place
 from shoal.distributed.shards import obstacle
 from shoal.engine.device import arithmetic_of, first_gpus
-from shoal.errors import ShoalError
 
 _ALIKE = 0.9  # a card with at least this share of another's memory counts as its equal
 
@@ -24,11 +22,11 @@ class Split(NamedTuple):
 
 def choose_split(
     model: Checkpoint, drafter: DraftCheckpoint | None, settings: Settings,
-    cards: Sequence[int] | None, plan_tensor_split: Callable[[], object],
+    cards: Sequence[int] | None, fits: Callable[[str], bool],
 ) -> Split:  # fmt: skip
     """The tensor split where the cards are alike, since they all work on each token at once.
 
-    `cards` are their sizes, and `plan_tensor_split` raises if that split does not fit the smallest.
+    `cards` are their sizes, and `fits` plans a kind of split on them.
     """
     if settings.split != "auto":
         return Split(settings.split, "as asked")
@@ -42,12 +40,12 @@ def choose_split(
         return Split("layers", "the caps differ, and a tensor split would use only the smallest")
     if not (difference := cards and _difference(cards)):
         return Split("tensor", "the cards are alike, and all can work on each token at once")
-    # The other split could not read these conversations.
-    if settings.cache_path and rank_folder(settings.cache_path, 0, settings.gpus).is_dir():
-        with suppress(ShoalError):
-            plan_tensor_split()
-            why = "--cache-dir holds its conversations; --split layers suits these cards better"
-            return Split("tensor", why)
+    folder = settings.cache_path and rank_folder(settings.cache_path, 0, settings.gpus)
+    if folder and any(folder.rglob("*.page")) and fits("tensor"):  # stages could not read them
+        why = "--cache-dir holds its conversations; --split layers suits these cards better"
+        return Split("tensor", why)
+    if not fits("layers") and fits("tensor"):
+        return Split("tensor", "a layer split does not fit")
     return Split("layers", difference)
 
 
