@@ -14,6 +14,10 @@ if not GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
     # This fills `torch.empty` with NaN, so that reading unwritten memory fails on every run.
     torch.use_deterministic_algorithms(True)
+    from shoal.kv import host
+
+    # That filling is slow for the host memory which every engine allocates ahead of its need.
+    host._BYTES_AHEAD = host._SLAB_BYTES
     if find_spec("triton"):
         from shoal.kernels.runtime import nvrtc
         from tests.kernels import emulator
