@@ -465,6 +465,98 @@ def test_it_works_by_keyboard_alone(page, streamer):
     expect(page.locator("#welcome")).to_be_visible()
 
 
+# Attachments, when the disk is slower than the user
+
+# After `hold(kind)`, no file's reading or no use of the storage ends until `release()`.
+SLOW_DISK = """
+    const gates = {};
+    window.hold = (kind) => (gates[kind] = new Promise((resolve) => (window.release = resolve)));
+    const { readAsText } = FileReader.prototype;
+    FileReader.prototype.readAsText = async function (file) {
+        await gates.files;
+        readAsText.call(this, file);
+    };
+    Object.defineProperty(IDBTransaction.prototype, "oncomplete", {
+        set(listener) {
+            this.addEventListener("complete", async () => listener(await gates.storage));
+        },
+    });
+    if (sessionStorage.slowStart) hold("storage");
+"""
+
+
+@pytest.fixture
+def slow_page(page, talker):
+    page.add_init_script(SLOW_DISK)
+    page.goto(talker.url)
+    expect(page.locator("#welcome")).to_be_visible()
+    return page
+
+
+def test_a_file_attached_while_the_page_loads_joins_the_stored_ones(slow_page, talker):
+    page = slow_page
+    attach(page, "a.txt", b"stored")
+    expect(page.locator("#files span")).to_have_text(["a.txt"])
+    page.evaluate("sessionStorage.slowStart = true")
+    page.reload()
+    attach(page, "b.txt", b"early")
+    send(page, "Both")
+    page.evaluate("release()")
+    finished(page)
+    assert re.search("stored.*early.*Both", talker.last_prompt, re.S)
+    expect(page.locator("#problem")).to_be_hidden()
+
+
+def test_send_waits_for_a_file_that_is_being_read(slow_page, talker):
+    page = slow_page
+    page.evaluate("void hold('files')")
+    attach(page, "a.txt", b"notes")
+    send(page)
+    page.evaluate("release()")
+    finished(page)
+    assert "notes" in talker.last_prompt
+    expect(page.locator("#files li")).to_have_count(0)
+
+
+def test_a_message_is_not_sent_without_the_file_that_it_waited_for(slow_page):
+    page = slow_page
+    page.evaluate("void hold('files')")
+    attach(page, "a.png", b"\x89PNG\0")
+    send(page, "See this")
+    page.evaluate("release()")
+    expect(page.get_by_role("alert")).to_contain_text("a.png is not UTF-8 text")
+    expect(box(page)).to_have_value("See this")
+    expect(page.locator(".bubble")).to_have_count(0)
+
+
+def test_a_file_stays_with_the_chat_that_it_was_attached_in(slow_page):
+    page = slow_page
+    reply_to(page, "First")
+    page.evaluate("void hold('files')")
+    attach(page, "a.txt", b"notes")
+    page.get_by_role("link", name="New chat").click()
+    expect(page.locator("#welcome")).to_be_visible()
+    attach(page, "b.txt", b"more")
+    page.evaluate("release()")
+    expect(page.locator("#files span")).to_have_text(["b.txt"])
+    page.get_by_role("link", name="First").click()
+    expect(page.locator("#files span")).to_have_text(["a.txt"])
+
+
+def test_a_file_attached_while_a_message_is_stored_is_kept_for_the_next(slow_page):
+    page = slow_page
+    reply_to(page, "First")
+    page.evaluate("void hold('storage')")
+    send(page, "Second")
+    expect(box(page)).to_have_value("")
+    attach(page, "a.txt", b"notes")
+    page.evaluate("release()")
+    expect(page.locator(".answer")).to_have_text([ANSWER, ANSWER])
+    finished(page)
+    page.reload()
+    expect(page.locator("#files span")).to_have_text(["a.txt"])
+
+
 # Failures
 
 

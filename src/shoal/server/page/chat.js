@@ -1,7 +1,7 @@
 // The page: the list of conversations, the one that is open, and what each button does.
 
 import { call, isPossibleKey } from "./api.js";
-import { hasDraft, openDraft, returnToDraft, takeDraft } from "./composer.js";
+import { filesArrived, hasDraft, openDraft, returnToDraft, takeDraft } from "./composer.js";
 import { Conversation, plainText } from "./conversation.js";
 import { $, complain, copy, element } from "./dom.js";
 import { exportJson, exportMarkdown } from "./export.js";
@@ -177,14 +177,11 @@ const actions = {
     }),
 };
 
-// A quick typist can press Enter before the browser's storage has opened.
-let markOpen;
-const opened = new Promise((resolve) => (markOpen = resolve));
-
+// A quick user can send before the browser's storage has opened, or while a file is being read.
 $("compose").onsubmit = async (event) => {
   event.preventDefault();
-  await opened;
-  if (hasDraft()) withReply(send);
+  const askedIn = current; // null while the page loads
+  if ((await filesArrived()) && (askedIn ?? current) === current && hasDraft()) withReply(send);
 };
 
 $("stop").onclick = () => current.running?.controller.abort();
@@ -263,7 +260,6 @@ onChangeInOtherTab(async (id) => {
 await loadList();
 addEventListener("hashchange", openFromAddress);
 await openFromAddress();
-markOpen();
 refreshStatus();
 setInterval(() => document.hidden || refreshStatus(), STATUS_INTERVAL_MS);
 setInterval(() => {

@@ -9,74 +9,105 @@ const MAX_FILES = 10;
 const box = $("message");
 let draft = null; // a conversation's id, or "new"
 let files = [];
+let filesOwner = null; // the draft that `files` belong to, which lags behind `draft` while its files load
+let refusedFiles = 0;
+
+// Reading a file and using the storage take time. So that no change to the attachments undoes
+// another, they run one at a time in the order asked, after the first draft's files have loaded.
+let startQueue;
+let queue = new Promise((resolve) => (startQueue = resolve));
+
+function inTurn(change) {
+  const done = queue.then(change);
+  queue = done.catch(() => {}); // the caller sees the error, and later changes still run
+  return done;
+}
 
 const textKey = (name) => `${name}.draft`;
 const keepText = () => draft && saveTyped(textKey(draft), box.value || null);
 
-export async function openDraft(name) {
+export function openDraft(name) {
   if (name === draft) return;
-  const typedWhileLoading = draft === null ? box.value : "";
+  const first = draft === null;
+  const typedWhileLoading = first ? box.value : "";
   draft = name;
   box.value = (loadTyped(textKey(name)) ?? "") + typedWhileLoading;
   keepText();
-  showFiles([]);
-  const stored = await loadAttachments(name);
-  if (draft === name && stored) showFiles(stored);
+  const loadFiles = async () => showFiles((await loadAttachments(name)) ?? [], name);
+  if (first) startQueue(loadFiles());
+  else inTurn(loadFiles);
+}
+
+/** Waits until every file is in the draft. False if one was refused meanwhile. */
+export async function filesArrived() {
+  const refused = refusedFiles;
+  for (let last = null; last !== queue; ) await (last = queue);
+  return refusedFiles === refused;
 }
 
 export const hasDraft = () => Boolean(box.value.trim() || files.length);
 
-/** Empties the box, which becomes the draft `next`. The stored copy goes once `send` has resolved. */
-export async function takeDraft(next, send) {
+/**
+ * Empties the box, which becomes the draft `next`. The stored copy goes once `send` has resolved.
+ * Call it straight after `filesArrived`.
+ */
+export function takeDraft(next, send) {
   const [taken, name] = [{ text: box.value, files }, draft];
   [draft, box.value] = [next, ""];
-  showFiles([]);
-  const sent = await send(taken);
-  saveTyped(textKey(name), null);
-  keepText();
-  saveAttachments(name, []);
-  return sent;
+  showFiles([], next);
+  return inTurn(async () => {
+    const sent = await send(taken);
+    saveTyped(textKey(name), null);
+    keepText();
+    saveAttachments(name, []);
+    return sent;
+  });
 }
 
 /** Puts a message that could not be sent into the draft `to`, before anything typed since in `from`. */
-export async function returnToDraft(message, from, to) {
+export function returnToDraft(message, from, to) {
   const names = [...new Set([from, to])];
   const texts = [message.content.text, ...names.map((name) => loadTyped(textKey(name)))];
   saveTyped(textKey(to), texts.filter(Boolean).join("\n\n"));
-  const showing = names.includes(draft);
-  if (showing) [draft, box.value] = [to, loadTyped(textKey(to)) ?? ""];
-  const since = await Promise.all(names.map(loadAttachments));
-  const all = [...message.files, ...since.flatMap((each) => each ?? [])];
-  if (showing) showFiles(all);
-  await saveAttachments(to, all);
+  if (names.includes(draft)) [draft, box.value] = [to, loadTyped(textKey(to)) ?? ""];
+  return inTurn(async () => {
+    const since = await Promise.all(names.map((name) => (name === filesOwner ? files : loadAttachments(name))));
+    const all = [...message.files, ...since.flatMap((each) => each ?? [])];
+    if (names.includes(filesOwner)) showFiles(all, to);
+    await saveAttachments(to, all);
+  });
 }
 
-function showFiles(shown) {
-  files = shown;
+function showFiles(shown, owner) {
+  [files, filesOwner] = [shown, owner];
   const chip = (file) => {
-    const remove = () => setFiles(files.filter((other) => other !== file));
+    const remove = () => inTurn(() => setFiles(files.filter((other) => other !== file)));
     return element("li", [element("span", [file.name]), button("×", remove, { ariaLabel: `Remove ${file.name}` })]);
   };
   $("files").replaceChildren(...files.map(chip));
 }
 
 function setFiles(changed) {
-  showFiles(changed);
-  saveAttachments(draft, files);
+  showFiles(changed, filesOwner);
+  saveAttachments(filesOwner, files);
   box.focus();
 }
 
-async function attach(chosen) {
-  const problems = [];
-  for (const file of [...chosen]) {
-    try {
-      const text = await readText(file);
-      setFiles([...files, { name: file.name, text }]);
-    } catch (error) {
-      problems.push(`${file.name} ${error.message}`);
+function attach(list) {
+  const chosen = [...list]; // the browser empties the list once the event is over
+  inTurn(async () => {
+    const problems = [];
+    for (const file of chosen) {
+      try {
+        const text = await readText(file);
+        setFiles([...files, { name: file.name, text }]);
+      } catch (error) {
+        problems.push(`${file.name} ${error.message}`);
+      }
     }
-  }
-  complain(problems.join("\n"));
+    refusedFiles += problems.length;
+    complain(problems.join("\n"));
+  });
 }
 
 async function readText(file) {

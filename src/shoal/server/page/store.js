@@ -86,9 +86,11 @@ export const loadAttachments = (draft) =>
   transact("readonly", ({ attachments }) => attachments.get(draft));
 
 export const saveAttachments = (draft, files) =>
-  transact("readwrite", ({ attachments }) =>
-    files.length ? attachments.put(files, draft) : attachments.delete(draft),
-  );
+  transact("readwrite", ({ attachments }) => {
+    if (files.length) attachments.put(files, draft);
+    else attachments.delete(draft);
+    attachments.transaction.commit(); // at once, in case the page is closing
+  });
 
 /** Null if nothing is kept under `key`. */
 export const loadTyped = (key) => localStorage.getItem(TYPED_PREFIX + key);
