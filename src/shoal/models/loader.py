@@ -141,7 +141,8 @@ class WeightLoader:
         if in_ram:
             return pinned.zeros_like(like, self.device)
         if not len(self._block):
-            return torch.zeros_like(like, device=self.device)
+            # Not `zeros_like`, whose first call on a meta tensor spends 0.4 s on imports.
+            return torch.zeros(like.shape, dtype=like.dtype, device=self.device)
         taken = self._block[: like.nbytes]
         self._block = self._block[aligned(like.nbytes) :]
         return taken.view(like.dtype).view(like.shape)
