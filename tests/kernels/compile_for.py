@@ -73,7 +73,7 @@ def laguna(width, sliding_heads, dense, expert, top_k):
     layers = (LayerSpec(48, HALF, None, dense), sliding, sliding)
     target = ModelSpec("laguna", width, 100_352, 8, 128, 1e-6, 262_144, layers, True, True)
     body = replace(
-        target, architecture="dflash", layers=(LayerSpec(sliding_heads, WHOLE, 512, dense),)
+        target, architecture="dflash", layers=(LayerSpec(sliding_heads, WHOLE, 512, dense),) * 2
     )
     return target, DraftSpec(body, (0, 1, 1, 2, 2), 16, 12, True)
 

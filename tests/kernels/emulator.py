@@ -18,7 +18,7 @@ WATCHED = ("-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0", "-n
 MOST_MESSAGES = 4  # that a cooperative kernel waits for, one after another
 ENTRY = """
 extern "C" bool emulate(const void* fields, int size, const Dim* grid, word threads, int shared) {
-    return run_grid<Arguments, %s>(fields, size, grid, threads, shared);
+    return run_grid<%s>(fields, size, grid, threads, shared);
 }
 """
 

@@ -2,9 +2,21 @@ import pytest
 import torch
 
 from shoal.kernels.attention import prefill
-from shoal.kernels.batch import PagedKV, Queries, RawQKV, Ring
+from shoal.kernels.batch import KVProjection, PagedKV, Queries, RawQKV, Ring
+from shoal.kernels.runtime.launch import noting
+from shoal.quant.encoding import Encoding
 from tests.conftest import needs_gpu
-from tests.kernels.support import DEVICE, GPU, assert_near, batch_of, cuda, randn, reference
+from tests.kernels.support import (
+    DEVICE,
+    GPU,
+    activations,
+    assert_near,
+    batch_of,
+    cuda,
+    matrix_and_weights,
+    randn,
+    reference,
+)
 
 BFLOAT16 = 8e-3 if GPU else 2e-2  # the interpreter truncates where a GPU rounds
 
@@ -46,6 +58,40 @@ def test_rope_writes_the_reference_queries_gates_and_cache(
     if heads:
         assert_near(actual.heads, expected.heads, BFLOAT16)
         torch.testing.assert_close(actual.gates, expected.gates, rtol=5e-4, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("encodings", "rows", "launches"),
+    [
+        ([Encoding.Q4_0] * 3, 1, 2),
+        ([Encoding.Q4_0, Encoding.Q8_0, Encoding.Q4_0], 9, 3),
+        ([Encoding.Q4_0] * 9, 1, 4),  # more than one launch's arguments can hold
+    ],
+)
+def test_layers_written_together_get_the_bits_of_each_alone(encodings, rows, launches):
+    batch, frequencies = batch_of((1, 60, rows)), torch.linspace(1, 0.01, 32).to(DEVICE)
+    turns = cuda.rope_cos_sin(batch.positions, frequencies, 1.0, False, 64)
+    layers = [
+        KVProjection(
+            [matrix_and_weights(encoding, 128, 512, seed=i)[0]], activations(randn(rows, 512)),
+            randn(2, 64), 1e-6, turns, paged(1, 64, 2),
+        )
+        for i, encoding in enumerate(encodings)
+    ]  # fmt: skip
+
+    def copy(layer, dtype):
+        return layer._replace(kv=layer.kv._replace(pool=layer.kv.pool.to(dtype, copy=True)))
+
+    alone, exact = ([copy(each, t) for each in layers] for t in (torch.bfloat16, torch.float32))
+    with noting() as noted:
+        cuda.write_kv(layers, batch)
+    assert len(noted) == launches
+    cuda.write_kv(layers, batch)
+    reference.write_kv(exact, batch)
+    for layer, own, expected in zip(layers, alone, exact, strict=True):
+        cuda.rope(own.raw(cuda.matmul(own.weights, own.x)), batch, own.kv)
+        assert torch.equal(layer.kv.pool, own.kv.pool)
+        assert_near(layer.kv.pool.flatten(0, 3), expected.kv.pool.flatten(0, 3), BFLOAT16)
 
 
 @pytest.mark.parametrize(

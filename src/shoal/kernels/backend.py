@@ -18,6 +18,7 @@ from shoal.kernels.batch import (
     CachedExperts,
     Counters,
     DeferredMatmul,
+    KVProjection,
     PagedKV,
     Queries,
     RawQKV,
@@ -176,6 +177,9 @@ class Backend(Protocol):
     def rope(self, qkv: RawQKV, batch: Batch, kv: PagedKV) -> Queries:
         """Apply head norms and rope, cache each live row's key and value, and return its query."""
 
+    def write_kv(self, layers: Sequence[KVProjection], batch: Batch) -> None:
+        """`matmul` and `rope` for each layer, without queries, as a drafter's context needs."""
+
     def attend(
         self, queries: Queries | RawQKV, kv: PagedKV, window: int | None, causal: bool, batch: Batch
     ) -> Activations:
@@ -277,6 +281,7 @@ class TorchBackend:
     count_experts = staticmethod(moe_reference.count_experts)
     rope_cos_sin = staticmethod(attention_reference.rope_cos_sin)
     rope = staticmethod(attention_reference.rope)
+    write_kv = staticmethod(attention_reference.write_kv)
     attend = staticmethod(attention_reference.attend)
     attend_paged = staticmethod(attention_reference.attend_paged)
     attend_prefill = staticmethod(attention_reference.attend_prefill)

@@ -273,6 +273,20 @@ class RawQKV(NamedTuple):
     query_scale: float = 1.0
 
 
+class KVProjection(NamedTuple):
+    """One layer's keys and values that are still to be computed, and the cache that gets them."""
+
+    weights: Linear  # of values, then of keys
+    x: Activations
+    norm_weights: Tensor | None  # as in `RawQKV`
+    eps: float
+    cos_sin: RopeCosSin
+    kv: PagedKV
+
+    def raw(self, sums: Tensor) -> RawQKV:
+        return RawQKV(sums, 0, self.norm_weights, self.eps, self.cos_sin)
+
+
 class Queries(NamedTuple):
     """Queries after head norms and rope, and the gates that multiply each head's output."""
 

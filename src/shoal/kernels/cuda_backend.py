@@ -5,7 +5,7 @@ import torch
 from shoal.kernels.attention.cold import attend_prefill
 from shoal.kernels.attention.decode import attend
 from shoal.kernels.attention.paged import attend_paged
-from shoal.kernels.attention.rope import rope, rope_cos_sin
+from shoal.kernels.attention.rope import rope, rope_cos_sin, write_kv
 from shoal.kernels.backend import TorchBackend
 from shoal.kernels.exchange.shares import add_shares
 from shoal.kernels.gemm.matmul import (
@@ -65,6 +65,7 @@ class CudaBackend(TorchBackend):
     count_experts = staticmethod(count_experts)
     rope_cos_sin = staticmethod(rope_cos_sin)
     rope = staticmethod(rope)
+    write_kv = staticmethod(write_kv)
     attend = staticmethod(attend)
     attend_paged = staticmethod(attend_paged)
     attend_prefill = staticmethod(attend_prefill)

@@ -42,8 +42,11 @@ class DFlash:
             inputs = [ops.join([features], None, eps, batch.counters)] * len(caches)
         else:
             inputs = ops.norms(features, self.context_norms, eps, batch.counters)
-        for layer, x, cache in zip(self.stack.layers, inputs, caches, strict=True):
-            layer.attention.write_kv(x, cos_sin[layer.rope], batch, cache)
+        projections = [
+            layer.attention.project_kv(x, cos_sin[layer.rope], cache)
+            for layer, x, cache in zip(self.stack.layers, inputs, caches, strict=True)
+        ]
+        ops.write_kv(projections, batch)
 
     def __call__(self, blocks: Batch, caches: Sequence[LayerCache]) -> Tensor:
         """Logits [rows, vocab]. Row i of a block is for the token at that row's own position.

@@ -30,6 +30,7 @@ from shoal.kernels.batch import (
     Activations,
     Batch,
     DeferredMatmul,
+    KVProjection,
     Queries,
     RawQKV,
     RopeCosSin,
@@ -41,7 +42,7 @@ from shoal.kernels.batch import (
 from shoal.kv.device.layer import LayerCache
 from shoal.models.loader import WeightLoader
 from shoal.models.tensor_parallel import SINGLE_RANK_GROUP, TPGroup
-from shoal.quant.matrix import Experts, Linear, Matrix, leading_rows
+from shoal.quant.matrix import Experts, Matrix, leading_rows
 
 
 class Attention:
@@ -61,23 +62,19 @@ class Attention:
         self, x: Activations | Tensor, cos_sin: RopeCosSin, batch: Batch, cache: LayerCache
     ) -> DeferredMatmul:
         """`x` is the normalised stream, or its QKV sums if the last layer's tail has made them."""
-        queries: Queries | RawQKV = self._project(self.qkv, self.spec.heads, x, cos_sin)
+        sums, model = self.ops.matmul(self.qkv, x) if isinstance(x, Activations) else x, self.model
+        queries: Queries | RawQKV = RawQKV(
+            sums, self.spec.heads, self.head_norms, model.eps, cos_sin, model.scales.attention
+        )
+        del sums  # freed by rope, for a prefill's memory
         if batch.rows > 1:  # for a single row the attention kernel does this, saving a launch
             assert isinstance(queries, RawQKV)
             queries = self.ops.rope(queries, batch, cache.kv)
         return DeferredMatmul(self.output, cache.attend(self.ops, queries, self.spec, batch))
 
-    def write_kv(
-        self, x: Activations, cos_sin: RopeCosSin, batch: Batch, cache: LayerCache
-    ) -> None:
-        """Cache keys and values without attending, as a drafter does for its context."""
-        self.ops.rope(self._project(self.kv, 0, x, cos_sin), batch, cache.kv)
-
-    def _project(
-        self, weights: Linear, heads: int, x: Activations | Tensor, cos_sin: RopeCosSin
-    ) -> RawQKV:
-        sums, model = self.ops.matmul(weights, x) if isinstance(x, Activations) else x, self.model
-        return RawQKV(sums, heads, self.head_norms, model.eps, cos_sin, model.scales.attention)
+    def project_kv(self, x: Activations, cos_sin: RopeCosSin, cache: LayerCache) -> KVProjection:
+        """For caching keys and values without attending, as a drafter does for its context."""
+        return KVProjection(self.kv, x, self.head_norms, self.model.eps, cos_sin, cache.kv)
 
     def link_prefetch(self, following: Matrix) -> Matrix:
         """Tell each matrix which one is read after it, and return the one that is read first."""

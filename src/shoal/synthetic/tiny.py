@@ -95,7 +95,7 @@ def _specs(size: TinySize, context: int, expert_layers: int) -> tuple[ModelSpec,
         "laguna", size.width, size.vocab, size.kv_heads, size.head_dim, 1e-6, context, layers,
         head_norms=True, gated=True,
     )  # fmt: skip
-    body = replace(spec, architecture="dflash", layers=(window,))
+    body = replace(spec, architecture="dflash", layers=(window, window))
     return spec, DraftSpec(body, (0, 1), size.block, mask_token=1, context_norms=True)
 
 

@@ -281,10 +281,13 @@ inline void mma_tf32(float (&acc)[4], const word (&a)[4], float2 b) {
 
 extern "C" __attribute__((visibility("hidden"))) const char __ehdr_start[], _end[];
 
+template <class Arguments>
+Arguments parameter_of(void (*kernel)(Arguments));
+
 // False if the caller's fields are not the size of the kernel's struct.
-template <class Arguments, void (*kernel)(Arguments)>
+template <auto kernel>
 bool run_grid(const void* fields, int size, const Dim* grid, word count, int shared_bytes) {
-    static Arguments arguments;
+    static decltype(parameter_of(kernel)) arguments;
     if (size != sizeof arguments) return false;
     __builtin_memcpy(&arguments, fields, size);
     watch_library({__ehdr_start, _end});

@@ -1,6 +1,7 @@
 """The PyTorch reference for rope, attention and page selection."""
 
 import math
+from collections.abc import Sequence
 from functools import cache
 from itertools import groupby
 
@@ -9,7 +10,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from shoal.core import PAGE_TOKENS
-from shoal.kernels.batch import Activations, Batch, PagedKV, Queries, RawQKV, RopeCosSin
+from shoal.kernels.batch import (
+    Activations,
+    Batch,
+    KVProjection,
+    PagedKV,
+    Queries,
+    RawQKV,
+    RopeCosSin,
+)
+from shoal.kernels.gemm.reference import matmul
 from shoal.kernels.kv_quant import reference as kv_quant_reference
 from shoal.kernels.kv_quant.layout import (
     NEAR_MISS,
@@ -79,6 +89,11 @@ def rope(qkv: RawQKV, batch: Batch, kv: PagedKV) -> Queries:
     index = torch.tensor(entries, dtype=torch.int64, device=x.device)
     kv.pool.flatten(2, 3).index_copy_(2, index, new if len(rows) == len(x) else new[:, :, rows])
     return Queries(x[:, kv_heads:], functional.softplus(gates) if gates.shape[1] else None)
+
+
+def write_kv(layers: Sequence[KVProjection], batch: Batch) -> None:
+    for layer in layers:
+        rope(layer.raw(matmul(layer.weights, layer.x)), batch, layer.kv)
 
 
 def finished(queries: Queries | RawQKV, batch: Batch, kv: PagedKV) -> Queries:

@@ -1,13 +1,24 @@
 """From the QKV projection to queries and cached keys: head norms, rope and the gate."""
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from shoal.errors import ShoalError
-from shoal.kernels.batch import Batch, PagedKV, Queries, RawQKV, RopeCosSin, uses_decode_kernels
+from shoal.kernels.batch import (
+    Batch,
+    KVProjection,
+    PagedKV,
+    Queries,
+    RawQKV,
+    RopeCosSin,
+    uses_decode_kernels,
+)
+from shoal.kernels.gemm.matmul import matmul
 from shoal.kernels.runtime import nvrtc
-from shoal.kernels.runtime.launch import launch
+from shoal.kernels.runtime.launch import launch, together
 
 
 @triton.jit
@@ -45,6 +56,19 @@ def rope(qkv: RawQKV, batch: Batch, kv: PagedKV) -> Queries:
         (kv.pool.shape[1], batch.rows), *kv_fields(kv), *queries, *rope_fields(qkv, batch),
     )  # fmt: skip
     return queries
+
+
+def write_kv(layers: Sequence[KVProjection], batch: Batch) -> None:
+    """A round takes two launches for all the layers. A chunk's sums would take too much memory."""
+    if not uses_decode_kernels(batch.rows):
+        for layer in layers:
+            rope(layer.raw(matmul(layer.weights, layer.x)), batch, layer.kv)
+        return
+    with together():
+        raw = [layer.raw(matmul(layer.weights, layer.x)) for layer in layers]
+    with together():
+        for qkv, layer in zip(raw, layers, strict=True):
+            rope(qkv, batch, layer.kv)
 
 
 def decode_warps(group: int) -> int:

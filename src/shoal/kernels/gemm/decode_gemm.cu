@@ -4,6 +4,9 @@
 // pieces. With EAGER, a warp loads a piece's activations along with its weights. The grid is over
 // blocks of bands, blocks of rows (or items of a WorkList), and PARTS ranges of columns.
 #include <decode_gemm.cuh>
+#include <together.cuh>
+
+using Launches = Together<Arguments, PARTS>;
 
 constexpr int THREADS = 32 * WARPS, TOKENS = 8 * GROUPS;
 constexpr int TURNS = (16 * TOKENS + THREADS - 1) / THREADS;  // tokens that a thread finishes
@@ -62,7 +65,7 @@ struct Token {
                 if (live && lane_n() < 8 && n < OUT_STRIDE)
                     a.next_input.store(row, n, OUT_STRIDE, {value});
             } else if (live && n < outputs) {
-                a.out[(row * PARTS + blockIdx.z) * OUT_STRIDE + offset + n] = value;
+                a.out[(row * PARTS + Launches::z()) * OUT_STRIDE + offset + n] = value;
             }
         }
     }
@@ -78,7 +81,7 @@ DEVICE void gemm(
     constexpr bool EVEN = P::COUNT % (PARTS * WARPS) == 0;
     // Each piece's sums, in rows of 20 floats and not 16, which avoids bank conflicts.
     auto partials = (float (*)[KEPT][TOKENS][20])((float*)shared_memory() + Norm::FLOATS);
-    word begin = PARTS > 1 ? blockIdx.z * PIECES : 0, end = min((int)begin + PIECES, P::COUNT);
+    word begin = PARTS > 1 ? Launches::z() * PIECES : 0, end = min((int)begin + PIECES, P::COUNT);
     const word* weights = matrix.bands + (unsigned long long)own_band * P::Weights::BAND_WORDS;
 
     Token tokens[TURNS] = {};
@@ -125,7 +128,7 @@ DEVICE void gemm(
         if (first_pass && GROUPS > 1) outliers = load((const word*)a.x.outliers);
         // No prefetch for the experts of several rows: they would push each other out of L2.
         bool prefetches =
-            ROUTED ? !LISTED && item.place < a.slots : !item_block() && !blockIdx.z;
+            ROUTED ? !LISTED && item.place < a.slots : !item_block() && !Launches::z();
         if (first_pass && prefetches) a.next_weights.request(item.place);
         UNROLLED for (int turn = 0; turn < TURNS; turn++)
             tokens[turn].scale = NORMS && finishes(turn) ? Norm::scale(token_of(turn)) : 1;
@@ -164,7 +167,8 @@ DEVICE int own_expert(const Arguments& a) {
 }
 #endif
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) decode_gemm(const Arguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) decode_gemm(const Launches all) {
+    const Arguments& a = all.own();
     let_next_start();
     if (ROUTED) await_previous();  // a dense gemm waits later, once its weights are requested
 #ifdef TOP_K

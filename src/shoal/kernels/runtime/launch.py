@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import chain
 from typing import Any, NamedTuple
 
 import triton
@@ -35,17 +37,43 @@ class Launch(NamedTuple):
 # Fusing a multiply and an add changes the last bit, and Triton's default for it is changing.
 _TRITON_OPTIONS = {"enable_fp_fusion": True}
 _noted: ContextVar[list[Launch] | None] = ContextVar("noted", default=None)
+# The arguments of the launches that wait for `together` to end, by kernel, grid and shared bytes.
+_Gathered = defaultdict[tuple[nvrtc.Kernel, tuple[int, ...], int], list[tuple[Any, ...]]]
+_gathered: ContextVar[_Gathered | None] = ContextVar("gathered", default=None)
+_MOST_TOGETHER = 8  # a kernel's arguments may take 4 KB
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    noted = _noted.get()
-    if noted is not None:  # a tensor stands as its type, so that noting keeps no memory alive
+    noted, gathered = _noted.get(), _gathered.get()
+    if gathered is not None:
+        gathered[kernel, grid, options.get("shared_bytes", 0)].append(args)
+    elif noted is not None:  # a tensor stands as its type, so that noting keeps no memory alive
         types = tuple(arg.dtype if isinstance(arg, Tensor) else arg for arg in args)
         noted.append(Launch(kernel, types, options))
     elif isinstance(kernel, nvrtc.Kernel):
         nvrtc.run(kernel, grid, options.get("shared_bytes", 0), args)
     else:
         kernel[grid](*args, **_TRITON_OPTIONS | options)
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """Run the launches inside as it ends, and those that differ only in their arguments as one.
+
+    None may read what another writes, and their kernels must include `together.cuh`.
+    """
+    gathered: _Gathered = defaultdict(list)
+    token = _gathered.set(gathered)
+    try:
+        yield
+    finally:
+        _gathered.reset(token)
+    for (kernel, grid, shared_bytes), launches in gathered.items():
+        x, y, z = (*grid, 1, 1)[:3]
+        for first in range(0, len(launches), _MOST_TOGETHER):
+            some = launches[first : first + _MOST_TOGETHER]
+            joint = kernel._replace(constants=(*kernel.constants, ("TOGETHER", len(some))))
+            launch(joint, (x, y, z * len(some)), *chain(*some), shared_bytes=shared_bytes)
 
 
 @contextmanager
