@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal.bench.acceptance import RealisticReplay
+from shoal.bench.ahead import launching_ahead
 from shoal.bench.reports import percent, show_table
 from shoal.bench.timing import (
     SAMPLED,
@@ -69,7 +70,8 @@ def _decode(
         if update.tokens and not before:
             before.extend(engine.traffic())
 
-    run, rows = timed_run(engine, request, on_update), 1 + proposer.wanted
+    with launching_ahead(engine, request):
+        run, rows = timed_run(engine, request, on_update), 1 + proposer.wanted
     reads, misses, fetched = (b - a for a, b in zip(before, engine.traffic(), strict=True))
     times = [ms for n, ms in run.rounds if n == rows]
     return run, {

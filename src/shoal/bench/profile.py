@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from shoal.bench.acceptance import RealisticReplay
+from shoal.bench.ahead import launching_ahead
 from shoal.bench.context import ROUND_ROWS
 from shoal.bench.op_calls import KernelEvent, by_kernel, profiled, recording
 from shoal.bench.reports import show_table
@@ -95,7 +96,8 @@ class Rounds:
         return Request(self._prompt, params, proposer=proposer)
 
     def _median_ms(self, request: Request, rows: int) -> float:
-        rounds = timed_run(self._engine, request).rounds
+        with launching_ahead(self._engine, request):
+            rounds = timed_run(self._engine, request).rounds
         return statistics.median(ms for n, ms in rounds if n == rows)
 
     @contextmanager

@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from shoal.bench.acceptance import RealisticReplay
+from shoal.bench.ahead import launching_ahead
 from shoal.bench.cards import weight_bytes
 from shoal.bench.reports import show_table
 from shoal.bench.routing import experts_a_round
@@ -97,7 +98,9 @@ class Timer:
         for seed in range(self._repeats):
             prompt = self._prompt(self._context, seed)
             replay = self._replayer(prompt, params, rows)
-            times += [ms for n, ms in self._run(prompt, params, replay(drafts)).rounds if n == rows]
+            request = Request(prompt, params, proposer=replay(drafts), reuse=False)
+            with launching_ahead(self._engine, request):
+                times += [ms for n, ms in timed_run(self._engine, request).rounds if n == rows]
         short = partial(self._run, prompt, replace(params, max_tokens=3 * rows), replay(False))
         experts = experts_a_round(self._engine.runner, rows, short)
         return Timing(name, statistics.median(times), self.floor_ms(experts or 0, drafts), experts)
