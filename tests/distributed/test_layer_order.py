@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from shoal import LLM
+from shoal.core import NoDrafts
 from shoal.distributed.layers import check, link, stage, startup
 from shoal.engine import warmup
 from shoal.engine.graphs import Direct, Graphs
@@ -21,6 +22,7 @@ from shoal.progress import silent
 from tests.distributed.test_layer_split import CAPS, write_pair
 from tests.distributed.test_same_answer import Noting
 from tests.engine.support import generate, random_tokens, request_for, run_together
+from tests.engine.test_ahead import counting
 
 CPU = torch.device("cpu")
 SMALL = {"device": "cpu", "context": 1024, "kv_bits": 8, "cache_ram": "64MiB", "max_concurrent": 2}
@@ -77,6 +79,7 @@ class Replayed(Graphs):
     """Runs the function at every start, without the events that a graph could not hold."""
 
     __init__, wait = Direct.__init__, Direct.wait
+    prepare_next, copy_prepared = Direct.prepare_next, Direct.copy_prepared
 
     def start(self, shape, inputs):
         now.capturing = True
@@ -123,6 +126,9 @@ def test_no_link_is_raced_for_and_each_stage_works_on_its_own_card(pair, modelle
             each.launcher, each.turns = Replayed(each.round, CPU), Replayed(each.turn, CPU)
             each.pads_turns = True
         assert generate(engine, prompt, Noting(), max_tokens=3, reuse=True).tokens == expected
+        with counting(engine) as ahead:
+            plain = generate(engine, prompt, NoDrafts(), max_tokens=6)
+        assert ahead and plain.tokens[:3] == expected
         engine.offload()
         # The second prompt's chunk pauses in and between the stages, while the first decodes.
         monkeypatch.setattr("shoal.engine.loop.QUICK_TURN_CONTEXT", 0)

@@ -20,7 +20,8 @@ from shoal.synthetic.laguna import write_xs
 from tests.builders.folders import write_drafter, write_laguna, write_llama
 from tests.conftest import needs_gpu
 from tests.distributed.test_same_answer import PAGING, Noting, conversation
-from tests.engine.support import VOCAB, drain, generate, random_tokens, request_for
+from tests.engine.support import VOCAB, drain, generate, random_tokens, request_for, run_together
+from tests.engine.test_ahead import counting, in_turn
 from tests.engine.test_broken_model import with_weight
 
 POISON = VOCAB - 1
@@ -62,6 +63,26 @@ def test_stages_give_one_cards_bits_with_drafts_paging_batches_and_a_cache_hit(
         generate(engine, [1, 2, 3], max_tokens=2)
         fetched = [stage.expert_traffic.fetched_bytes for stage in engine.executor.runners]
         assert [nbytes > 0 for nbytes in fetched] == [experts == "0"] * stages
+
+
+@pytest.mark.parametrize(("stages", "experts"), [(2, "auto"), (3, "0")])
+def test_rounds_that_go_down_the_line_ahead_give_the_same_replies_and_traffic(
+    pair, device, stages, experts
+):
+    def replies(engine):
+        requests = [
+            request_for(random_tokens(n), max_tokens=n // 3, temperature=1, seed=n, logprobs=2)
+            for n in (60, 75)
+        ]
+        found = run_together(engine, requests)
+        return found, sum(request.stats.expert_fetched_bytes for request in requests)
+
+    with split_into(stages, pair, device, expert_cache=experts, draft_tokens=3, **PAGING) as engine:
+        with counting(engine) as ahead:
+            found, fetched = replies(engine)
+        with in_turn(engine):
+            assert replies(engine) == (found, fetched)
+    assert {shape.sequences for shape in ahead} >= {2} and bool(fetched) == (experts == "0")
 
 
 def test_a_head_that_is_tied_to_the_embedding_goes_to_the_last_stage_too(tmp_path):
@@ -139,9 +160,8 @@ def test_a_nan_in_a_chunk_that_was_left_running_fails_its_request_and_is_not_cac
 
 
 def test_every_method_of_the_executor_reaches_the_stages():
-    assert {name for name in vars(Executor) if name[0] != "_"} - {"chunks_ahead"} <= vars(
-        PipelineExecutor
-    ).keys()
+    methods = {name for name in vars(Executor) if name[0] != "_"}
+    assert methods - {"chunks_ahead", "queues_rounds"} <= vars(PipelineExecutor).keys()
 
 
 def plain_and_drafted(engine):

@@ -228,7 +228,7 @@ def test_stops_cancels_and_parking_spoil_no_page_or_snapshot(physical_pages):
     assert_nothing_leaked(engine)
 
 
-@pytest.mark.parametrize("when", ["launched", "waiting", "read", "half applied"])
+@pytest.mark.parametrize("when", ["prepared", "launched", "waiting", "read", "half applied"])
 def test_ctrl_c_in_one_request_leaves_the_reply_of_another_as_it_was(cpu_engine, when):
     def penalised(seed):  # the bias makes it alternate, by exact counts of the two tokens
         return request_for(
@@ -242,7 +242,8 @@ def test_ctrl_c_in_one_request_leaves_the_reply_of_another_as_it_was(cpu_engine,
     while other.stats.rounds < 3:
         reply.tokens += [t for u in cpu_engine.step() if u.request is other for t in u.tokens]
     owner, name = {
-        "launched": (cpu_engine.runner.launcher, "start_next"),
+        "prepared": (cpu_engine.runner.launcher, "prepare_next"),
+        "launched": (cpu_engine.runner.launcher, "start"),
         "waiting": (cpu_engine.executor, "finish_round"),
         "read": (cpu_engine.executor, "finish_round"),
         "half applied": (loop, "_extend"),

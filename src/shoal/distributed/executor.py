@@ -63,7 +63,10 @@ class BroadcastExecutor(Executor):
         self._on_all_ranks(super().start_round, spans, shape)
 
     def start_next_round(self, spans: Sequence[NextSpan], shape: RoundShape) -> None:
-        raise NotImplementedError("`queues_rounds` is False with several GPUs.")
+        raise NotImplementedError("`queues_rounds` is False in a tensor split.")
+
+    def recount(self, slot: int, reply: Sequence[int]) -> None:
+        raise NotImplementedError("Only rounds that were queued are ever dropped.")
 
     def finish_round(self) -> list[Outcome]:
         return self._on_all_ranks(super().finish_round)

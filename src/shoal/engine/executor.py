@@ -97,6 +97,10 @@ class Executor:
         """Launch a round behind the one in flight, before that has been read."""
         self.runner.start_next_round(spans, shape)
 
+    def recount(self, slot: int, reply: Sequence[int]) -> None:
+        """Set the sampler's counts for a slot, after rounds whose tokens were dropped."""
+        self.runner.sampler.recount(slot, reply)
+
     def finish_round(self) -> list[Outcome]:
         """Wait for the older round in flight, and give each span's outcome."""
         return self.runner.finish_round()

@@ -37,27 +37,29 @@ class Direct(Generic[Shape]):
         self._inputs: Tensor
         self._outputs: NDArray[np.int32]
 
-    def start(self, shape: Shape, inputs: Sequence[int] | NDArray[np.int32]) -> None:
-        self._call(shape, torch.tensor(inputs, dtype=torch.int32, device=self._device))
+    def start(self, shape: Shape, inputs: Sequence[int] | NDArray[np.int32] | None) -> None:
+        """Without `inputs`, it takes those of `prepare_next`."""
+        if inputs is not None:
+            self._inputs = torch.tensor(inputs, dtype=torch.int32, device=self._device)
+        self._outputs = self._function(shape, self._inputs).cpu().numpy()
 
-    def start_next(
-        self, shape: Shape, size: int, describe: Describe
-    ) -> Callable[[], NDArray[np.int32]]:
-        """Queue a run behind the last, with `size` inputs that the device works out.
+    def prepare_next(self, size: int, describe: Describe) -> Callable[[], NDArray[np.int32]]:
+        """Have the device work out the `size` inputs of a run that will be queued behind the last.
 
-        Gives the last run's `wait`, which must be called before another run is queued.
+        Gives the last run's `wait`, which must be called before another run is prepared.
         """
         outputs, inputs = self._outputs, self._inputs.new_zeros(size)
         describe(self._inputs, torch.from_numpy(outputs).to(self._device), inputs)
-        self._call(shape, inputs)
+        self._inputs = inputs
         return lambda: outputs
+
+    def copy_prepared(self, out: Tensor) -> None:
+        """Queue a copy of the prepared inputs. The current stream may be another card's."""
+        out.copy_(self._inputs)
 
     def wait(self) -> NDArray[np.int32]:
         """The outputs, valid until the next start."""
         return self._outputs
-
-    def _call(self, shape: Shape, inputs: Tensor) -> None:
-        self._inputs, self._outputs = inputs, self._function(shape, inputs).cpu().numpy()
 
 
 class Graphs(Direct[Shape]):
@@ -74,27 +76,33 @@ class Graphs(Direct[Shape]):
         self._results, self._host_results = shared_words(max_ints, device)
         # A run's results move here before the run that was queued behind it overwrites them.
         self._kept, self._host_kept = shared_words(max_ints, device)
-        self._was_kept = torch.cuda.Event()
+        self._was_prepared, self._prepared_size = torch.cuda.Event(), 0
 
-    def start(self, shape: Shape, inputs: Sequence[int] | NDArray[np.int32]) -> None:
-        captured = self._graph_of(shape, len(inputs))
-        self._host_inputs[: len(inputs)] = inputs
-        self._replay(captured)
+    def start(self, shape: Shape, inputs: Sequence[int] | NDArray[np.int32] | None) -> None:
+        captured = self._graph_of(shape, self._prepared_size if inputs is None else len(inputs))
+        if inputs is not None:
+            self._host_inputs[: len(inputs)] = inputs
+        captured.graph.replay()
+        self._done.record()
+        self._outputs = self._host_results[: captured.outputs]
 
-    def start_next(
-        self, shape: Shape, size: int, describe: Describe
-    ) -> Callable[[], NDArray[np.int32]]:
-        captured, count = self._graph_of(shape, size), len(self._outputs)
+    def prepare_next(self, size: int, describe: Describe) -> Callable[[], NDArray[np.int32]]:
+        count, self._prepared_size = len(self._outputs), size
         torch.add(self._results[:count], 0, out=self._kept[:count])
         describe(self._inputs, self._results, self._inputs[:size])
-        self._was_kept.record()
-        self._replay(captured)
+        self._was_prepared.record()
 
         def wait() -> NDArray[np.int32]:
-            self._was_kept.synchronize()
+            self._was_prepared.synchronize()
             return self._host_kept[:count]
 
         return wait
+
+    def copy_prepared(self, out: Tensor) -> None:
+        self._was_prepared.wait()
+        # By way of the card, since a copy from RAM to RAM would make the host wait.
+        prepared = torch.from_numpy(self._host_inputs[: len(out)]).to(out.device, non_blocking=True)
+        torch.add(prepared, 0, out=out)
 
     def wait(self) -> NDArray[np.int32]:
         self._done.synchronize()
@@ -104,11 +112,6 @@ class Graphs(Direct[Shape]):
         captured = self._graphs.pop(shape, None) or self._capture(shape, size)
         self._graphs[shape] = captured  # reinserted, so the dict is in LRU order
         return captured
-
-    def _replay(self, captured: _Captured) -> None:
-        captured.graph.replay()
-        self._done.record()
-        self._outputs = self._host_results[: captured.outputs]
 
     def _capture(self, shape: Shape, size: int) -> _Captured:
         graph = torch.cuda.CUDAGraph()

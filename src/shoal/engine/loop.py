@@ -158,8 +158,7 @@ class Loop:
         self._in_flight.clear()
         self._executor.storage.fence()()  # or the next round's inputs might be overwritten
         for sequence in self._scheduler.running:
-            reply = sequence.tokens[len(sequence.prompt) :]
-            self._executor.runner.sampler.recount(sequence.slot, reply)
+            self._executor.recount(sequence.slot, sequence.tokens[len(sequence.prompt) :])
 
     def _admit_and_launch(self) -> None:
         while sequence := self._scheduler.admit():

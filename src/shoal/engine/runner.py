@@ -17,7 +17,7 @@ from shoal.config import MAX_LOGPROBS
 from shoal.core import MAX_DRAFTS, MAX_ROUND_ROWS, ExpertTraffic, TokenLogprobs
 from shoal.engine import rounds
 from shoal.engine.ahead import NextSpan, NextSpansBuffers, limited
-from shoal.engine.graphs import Direct, Graphs, read_later
+from shoal.engine.graphs import Describe, Direct, Graphs, read_later
 from shoal.engine.rounds import Outcome, RoundShape, Span
 from shoal.engine.sampler import Sampler
 from shoal.engine.workspace import Workspace
@@ -181,10 +181,23 @@ class Runner:
 
     def start_next_round(self, spans: Sequence[NextSpan], shape: RoundShape) -> None:
         """Queue a round behind the one in flight, from which it takes its tokens and positions."""
-        [last], (wanted, lengths) = self._in_flight, self._next_spans.write(spans)
-        describe = partial(self.describe_next, last.shape, shape, wanted)
-        last = last._replace(wait=self.launcher.start_next(shape, shape.words, describe))
-        self._in_flight = [last, _Launched(shape, lengths, self.launcher.wait)]
+        self.start_prepared_round(shape, self.prepare_next_round(spans, shape))
+
+    def prepare_next_round(
+        self, spans: Sequence[NextSpan], shape: RoundShape
+    ) -> Callable[[], list[int]]:
+        """Have the device describe it. Gives a function that later reads its spans' lengths."""
+        wanted, lengths = self._next_spans.write(spans)
+        self._prepare(shape, partial(self.describe_next, self._in_flight[-1].shape, shape, wanted))
+        return lengths
+
+    def _prepare(self, shape: RoundShape, describe: Describe) -> None:
+        wait = self.launcher.prepare_next(shape.words, describe)
+        self._in_flight = [self._in_flight[-1]._replace(wait=wait)]
+
+    def start_prepared_round(self, shape: RoundShape, lengths: Callable[[], list[int]]) -> None:
+        self._launch_round(shape, None)
+        self._in_flight.append(_Launched(shape, lengths, self.launcher.wait))
         self._update_pool(shape)
 
     @torch.inference_mode()
@@ -209,18 +222,20 @@ class Runner:
             with torch.inference_mode():
                 self.cache.full.cold.update_pool()
 
-    def _launch_round(self, shape: RoundShape, described: Sequence[int]) -> None:
+    def _launch_round(self, shape: RoundShape, described: Sequence[int] | None) -> None:
         self.launcher.start(shape, described)
 
     def finish_round(self) -> list[Outcome]:
         """Wait for the older round in flight."""
-        shape, lengths, wait = self._in_flight[0]
-        packed = wait()
+        shape, lengths, _ = self._in_flight[0]
+        return rounds.unpack(self._read_round(), shape, lengths())
+
+    def _read_round(self) -> NDArray[np.int32]:
+        packed = self._in_flight[0].wait()
         if self.expert_cache:
             self.expert_traffic = rounds.unpack_traffic(packed)
-        outcomes = rounds.unpack(packed, shape, lengths())
         del self._in_flight[:-1]  # the latest stays, so that an interrupted call can be made again
-        return outcomes
+        return packed
 
     @torch.inference_mode()
     def prefill(

@@ -22,8 +22,6 @@ if TYPE_CHECKING:
 class PipelineExecutor(Executor):
     """It queues a pass on every card at once, and the links make each card wait for its input."""
 
-    queues_rounds = False  # the first card needs the tokens that the last one samples
-
     def __init__(self, cards: Sequence[Card], stages: Sequence[Stage]) -> None:
         super().__init__(stages[-1])
         self._cards, self._stages = cards, stages
@@ -78,7 +76,19 @@ class PipelineExecutor(Executor):
                 stage.start_round(spans, shape)
 
     def start_next_round(self, spans: Sequence[NextSpan], shape: RoundShape) -> None:
-        raise NotImplementedError("`queues_rounds` is False with several GPUs.")
+        """The last card, which samples, describes the round, and the others wait for that."""
+        last = self._stages[-1]
+        with self._launching(self._cards[-1]):
+            lengths = last.prepare_next_round(spans, shape)
+        for card, stage in zip(self._cards, self._stages, strict=True):
+            with self._launching(card):
+                if stage is not last:
+                    stage.follow(last, shape)
+                stage.start_prepared_round(shape, lengths)
+
+    def recount(self, slot: int, reply: Sequence[int]) -> None:
+        with self._cards[-1].current():
+            super().recount(slot, reply)
 
     def finish_round(self) -> list[Outcome]:
         outcomes = super().finish_round()

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from shoal.distributed.layers.link import Link
-from shoal.engine import rounds
 from shoal.engine.graphs import Graphs
 from shoal.engine.rounds import RoundShape
 from shoal.engine.runner import Runner, TurnShape
@@ -91,10 +90,13 @@ class Stage(Runner):
         self._run_layers(self._for_rounds, batch, caches, self._taps(shape.encodes))
         return self.expert_cache.counters.view(torch.int32) if self.expert_cache else packed[:1]
 
+    def follow(self, last: Stage, shape: RoundShape) -> None:
+        """`prepare_next_round` for a stage before the last, which takes that one's description."""
+        self._prepare(shape, lambda _described, _results, out: last.launcher.copy_prepared(out))
+
     def read_traffic(self) -> None:
         """`finish_round` for a stage before the last."""
-        if self.expert_cache:
-            self.expert_traffic = rounds.unpack_traffic(self.launcher.wait())
+        self._read_round()
 
     @property
     def tapped_rows(self) -> int:
@@ -143,7 +145,7 @@ class Stage(Runner):
             x = ((batch.tokens[:, None] % 97 + 1) * channels**2 % 101 - 50) / 50
         return target.stack.enter(x, batch, [i for i in taps if i < layers], skipped)
 
-    def _launch_round(self, shape: RoundShape, described: Sequence[int]) -> None:
+    def _launch_round(self, shape: RoundShape, described: Sequence[int] | None) -> None:
         if not self.target.has_head:  # so that one graph serves for every draft length
             shape = shape._replace(block=0, alternatives=0)
         with self._for_rounds.in_use():
