@@ -1,4 +1,9 @@
-"""Launches the GPU kernels on small random models, and does little else: a sanitizer's input."""
+"""Launches the GPU kernels on small random models, and does little else: a sanitizer's input.
+
+Numbers as arguments pick some of the parts, so that several sanitizers can share the work.
+"""
+
+import sys
 
 import torch
 
@@ -8,6 +13,8 @@ from shoal.kernels.cuda_backend import CudaBackend
 from shoal.progress import silent
 
 if __name__ == "__main__":
-    for drive in compiled_drives(CudaBackend(), torch.device("cuda"), Comparison(), silent):
-        drive.run()
-    torch.cuda.synchronize()
+    drives = compiled_drives(CudaBackend(), torch.device("cuda"), Comparison(), silent)
+    for number in map(int, sys.argv[1:] or range(len(drives))):
+        drives[number].run()
+        torch.cuda.synchronize()
+        print(f"Ran part {number} of 0 to {len(drives) - 1}.", flush=True)

@@ -1,7 +1,7 @@
 """Lets rounds with replayed drafts be launched ahead, as rounds with a drafter's own are.
 
 Such a round takes its drafts on the device. So the replayed ones wait in a table that has a row for
-each position, and one more small kernel puts them in the place of the drafter's.
+each position, and a lookup there puts them in the place of the drafter's.
 """
 
 from __future__ import annotations
@@ -34,7 +34,8 @@ def launching_ahead(engine: Engine, request: Request) -> Iterator[None]:
     def with_replayed_drafts(last: FinishedRound, wanted: NextSpans, batch: Batch) -> None:
         next_round(last, wanted, batch)
         drafts = batch.tokens[None, 1 : 1 + replay.wanted]
-        torch.index_select(table, 0, batch.positions[:1], out=drafts)
+        position = batch.positions[:1].clamp(min=0)  # after a NaN it is -1
+        torch.index_select(table, 0, position, out=drafts)
 
     with (
         mock.patch.object(engine._speculator, "rule", lambda _: DraftRule(replay.wanted)),
@@ -46,11 +47,13 @@ def launching_ahead(engine: Engine, request: Request) -> Iterator[None]:
 def _drafts_by_position(engine: Engine, request: Request, replay: ReplayProposer) -> torch.Tensor:
     """[positions, drafts], in RAM, since --vram leaves no room for it on the card."""
     first, device = len(request.prompt), engine.runner.device
-    positions = first + (request.params.max_tokens or 0)
+    assert request.params.max_tokens
+    positions = first + request.params.max_tokens
     table = torch.zeros(positions * replay.wanted, dtype=torch.int32)
     on_host = table.numpy()
     if device.type == "cuda":
         table, on_host = shared_words(len(table), device)
+        on_host[:] = 0
     for position in range(first, positions):
         drafts = replay.propose(range(position + 1), DraftBlock(), 0, 0)  # it reads only the length
         on_host[position * replay.wanted :][: len(drafts)] = drafts

@@ -35,6 +35,7 @@ class Direct(Generic[Shape]):
     def __init__(self, function: Callable[[Shape, Tensor], Tensor], device: torch.device) -> None:
         self._function, self._device = function, device
         self._inputs: Tensor
+        self._prepared: Tensor  # on the host: the inputs that `prepare_next` has had worked out
         self._outputs: NDArray[np.int32]
 
     def start(self, shape: Shape, inputs: Sequence[int] | NDArray[np.int32] | None) -> None:
@@ -50,12 +51,13 @@ class Direct(Generic[Shape]):
         """
         outputs, inputs = self._outputs, self._inputs.new_zeros(size)
         describe(self._inputs, torch.from_numpy(outputs).to(self._device), inputs)
-        self._inputs = inputs
+        self._inputs, self._prepared = inputs, inputs.cpu()
         return lambda: outputs
 
     def copy_prepared(self, out: Tensor) -> None:
         """Queue a copy of the prepared inputs. The current stream may be another card's."""
-        out.copy_(self._inputs)
+        # By way of the card, since `out` may be in RAM too, and the host would wait for that copy.
+        torch.add(self._prepared.to(out.device, non_blocking=True), 0, out=out)
 
     def wait(self) -> NDArray[np.int32]:
         """The outputs, valid until the next start."""
@@ -76,10 +78,10 @@ class Graphs(Direct[Shape]):
         self._results, self._host_results = shared_words(max_ints, device)
         # A run's results move here before the run that was queued behind it overwrites them.
         self._kept, self._host_kept = shared_words(max_ints, device)
-        self._was_prepared, self._prepared_size = torch.cuda.Event(), 0
+        self._was_prepared = torch.cuda.Event()
 
     def start(self, shape: Shape, inputs: Sequence[int] | NDArray[np.int32] | None) -> None:
-        captured = self._graph_of(shape, self._prepared_size if inputs is None else len(inputs))
+        captured = self._graph_of(shape, len(self._prepared if inputs is None else inputs))
         if inputs is not None:
             self._host_inputs[: len(inputs)] = inputs
         captured.graph.replay()
@@ -87,7 +89,7 @@ class Graphs(Direct[Shape]):
         self._outputs = self._host_results[: captured.outputs]
 
     def prepare_next(self, size: int, describe: Describe) -> Callable[[], NDArray[np.int32]]:
-        count, self._prepared_size = len(self._outputs), size
+        count, self._prepared = len(self._outputs), torch.from_numpy(self._host_inputs[:size])
         torch.add(self._results[:count], 0, out=self._kept[:count])
         describe(self._inputs, self._results, self._inputs[:size])
         self._was_prepared.record()
@@ -100,9 +102,7 @@ class Graphs(Direct[Shape]):
 
     def copy_prepared(self, out: Tensor) -> None:
         self._was_prepared.wait()
-        # By way of the card, since a copy from RAM to RAM would make the host wait.
-        prepared = torch.from_numpy(self._host_inputs[: len(out)]).to(out.device, non_blocking=True)
-        torch.add(prepared, 0, out=out)
+        super().copy_prepared(out)
 
     def wait(self) -> NDArray[np.int32]:
         self._done.synchronize()
