@@ -121,10 +121,12 @@ def _for_decode(problem: GemmProblem) -> list[tuple[int, int, int, bool]]:
     if not first:
         return [(1, 6, 12, False), (1, 4, 12, True), (1, 4, 16, False)]
     if problem.bands <= 2 * multiprocessors() and not problem.routed:
-        return [(1, 16, 16, False), (1, 16, 16, True), (1, 32, 32, False)]
+        alone = [(1, 16, 16, False), (1, 16, 16, True), (1, 32, 32, False)]
+        in_pairs = [(1, 8, 16, False), (1, 12, 24, False)]  # so that no block waits for an SM
+        return alone if problem.bands <= multiprocessors() else [*in_pairs, *alone]
     single = [(1, 4, 20, False), (1, 4, 24, False)]
     if problem.routed:
-        return [*single, (1, 4, 20, True), (2, 4, 16, False), (1, 4, 28, False)]
+        return [*single, (1, 4, 20, True), (2, 4, 16, False), (2, 4, 20, False), (1, 4, 28, False)]
     double = [(2, 4, 12, False), (2, 4, 16, False), (2, 8, 16, False)]
     return [*single, *double] if second else [*single, (1, 4, 16, False), (1, 4, 12, False)]
 
